@@ -1,0 +1,20 @@
+"""The numbers behind a sweep: outcomes, the stability boundary and safe settings. NumPy and SciPy only."""
+
+from stability.boundary import Boundary, Verdict
+from stability.observation import Observation
+from stability.outcome import Outcome, Trace, label
+from stability.recommendation import Recommendation
+from stability.space import Axis, Settings, Space
+
+__all__ = [
+    "Axis",
+    "Boundary",
+    "Observation",
+    "Outcome",
+    "Recommendation",
+    "Settings",
+    "Space",
+    "Trace",
+    "Verdict",
+    "label",
+]

@@ -1,0 +1,212 @@
+"""The fitted stability boundary, and the answer to "are these settings safe?"."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from stability.calibration import Calibration
+from stability.edge import PRIOR_MEAN, Basis, Posterior
+from stability.exclusion import Exclusion, failing_batch_sizes
+from stability.inference import EdgeFitter, held_out_risks
+from stability.observation import Observation
+from stability.outcome import LEARNED_GAIN, Outcome
+from stability.progress import Progress
+from stability.space import ROUNDING, Floats, Settings, Space, show
+
+DEFAULT_RISK = 0.05
+# Settings are safe when their risk is under the limit with this posterior confidence.
+CONFIDENCE = 0.95
+# The share of the posterior that the edge's band holds.
+BAND = 0.9
+# Cross-validation on fewer bursts than this would report noise.
+MIN_CALIBRATION_BURSTS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edge:
+    """The rate at which half the bursts diverge, with its 90% interval."""
+
+    rate: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """Whether settings are safe. A number is None where the sweep cannot know it."""
+
+    settings: Settings
+    safe: bool
+    reason: str
+    risk: float | None = None
+    risk_upper_bound: float | None = None
+    edge: Edge | None = None
+    max_safe_learning_rate: float | None = None
+    too_slow: bool = False
+
+    @property
+    def edge_learning_rate(self) -> float | None:
+        return self.edge.rate if self.edge else None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Boundary:
+    """The chance that a burst diverges, anywhere in a swept space."""
+
+    posterior: Posterior
+    bursts: int
+    diverged: int
+    highest_survivor: float | None  # the highest rate that did not diverge; nothing above it is safe
+    progress: Progress | None = None
+    calibration: Calibration | None = None
+    exclusions: tuple[Exclusion, ...] = ()
+
+    @classmethod
+    def fit(
+        cls, space: Space, observations: Sequence[Observation], *, exclusions: Sequence[Exclusion] = (), seed: int = 0
+    ) -> "Boundary":
+        """Fit to observations, leaving out errors and the batch sizes that fail at every rate."""
+        excluded = {e.batch_size: e for e in (*failing_batch_sizes(observations), *exclusions)}
+        measured = [o for o in observations if o.outcome is not Outcome.ERROR]
+        if not measured:
+            raise ValueError("A boundary needs at least one burst that did not end in an error.")
+        used = [o for o in measured if o.settings.batch_size not in excluded] or measured
+        posterior = EdgeFitter(space, seed=seed).fit(used)
+        diverged = np.array([o.outcome.diverged for o in used], dtype=float)
+        calibration = None
+        if len(used) >= MIN_CALIBRATION_BURSTS and 0 < diverged.sum() < len(used):
+            calibration = Calibration.of(held_out_risks(posterior, used), diverged)
+        return cls(
+            posterior=posterior,
+            bursts=len(used),
+            diverged=int(diverged.sum()),
+            highest_survivor=max((o.settings.learning_rate for o in used if not o.outcome.diverged), default=None),
+            progress=Progress.fit(space, used, posterior.risks([o.settings for o in used]).mean(axis=0)),
+            calibration=calibration,
+            exclusions=tuple(excluded[size] for size in sorted(excluded)),
+        )
+
+    @property
+    def space(self) -> Space:
+        return self.posterior.space
+
+    @property
+    def has_edge(self) -> bool:
+        """Whether the sweep saw both sides of an edge."""
+        return 0 < self.diverged < self.bursts and not self.space.learning_rate.pinned
+
+    def exclusion(self, batch_size: int) -> Exclusion | None:
+        """Why a batch size is ruled out: it failed, or it was not swept and lies next to one that failed."""
+        excluded = {exclusion.batch_size: exclusion for exclusion in self.exclusions}
+        swept = self.space.batch_size.points
+        if batch_size in excluded or batch_size in swept:
+            return excluded.get(batch_size)
+        below = max((size for size in swept if size < batch_size), default=None)
+        above = min((size for size in swept if size > batch_size), default=None)
+        for neighbour in (below, above):
+            if neighbour in excluded:
+                reason = f"it was not swept, and lies next to batch size {neighbour}, which is ruled out"
+                return Exclusion(batch_size=batch_size, reason=reason, diverges=False)
+        return None
+
+    def risk(self, settings: Sequence[Settings]) -> Floats:
+        """The posterior mean chance that each settings diverge within a burst; NaN where that is unknown."""
+        risks = self.posterior.risks(settings).mean(axis=0)
+        for index, one in enumerate(settings):
+            if self.space.outside(one):
+                risks[index] = np.nan
+            elif exclusion := self.exclusion(one.batch_size):
+                risks[index] = 1.0 if exclusion.diverges else np.nan
+        return np.asarray(risks)
+
+    def edge(self, settings: Settings) -> Edge | None:
+        """The edge in the slice of `settings`. None unless the sweep found one inside its range of rates."""
+        if not self.has_edge or not self._covers(settings):
+            return None
+        rates = self.space.learning_rate
+        low, high = math.log(rates.low), math.log(rates.high)
+        for _ in range(3):
+            grid = np.linspace(low, high, 17)
+            risks = self.posterior.risks([replace(settings, learning_rate=math.exp(x)) for x in grid]).mean(axis=0)
+            crossing = int(np.searchsorted(risks, 0.5))
+            if crossing in (0, len(grid)):
+                return None
+            low, high = grid[crossing - 1], grid[crossing]
+        draws = np.exp(self.posterior.log_rates_at(0.5, [settings])[:, 0])
+        band = np.quantile(draws, [(1 - BAND) / 2, (1 + BAND) / 2])
+        return Edge(rate=math.exp(np.interp(0.5, risks, grid)), low=float(band[0]), high=float(band[1]))
+
+    def max_safe_rates(self, slices: Sequence[Settings], *, risk: float = DEFAULT_RISK) -> list[float | None]:
+        """The highest safe rate in the slice of each settings; None where no swept rate is safe."""
+        if not 0 < risk < 1:
+            raise ValueError(f"The risk must lie between 0 and 1, such as 0.05; got {risk}.")
+        draws = self.posterior.log_rates_at(risk, slices)
+        limits = np.quantile(draws, 1 - CONFIDENCE, axis=0, method="lower")
+        rates = self.space.learning_rate
+        highest = np.minimum(np.exp(limits), min(rates.high, self.highest_survivor or 0.0))
+        return [
+            float(rate) if rates.contains(rate) and self._covers(settings) else None
+            for rate, settings in zip(highest, slices, strict=True)
+        ]
+
+    def check(self, settings: Settings, *, risk: float = DEFAULT_RISK) -> Verdict:
+        """Safe means inside the swept ranges, with the risk's 95% upper bound at most `risk`."""
+        (limit,) = self.max_safe_rates([settings], risk=risk)
+        unknown = Verdict(
+            settings=settings, safe=False, reason="", edge=self.edge(settings), max_safe_learning_rate=limit
+        )
+        if outside := self.space.outside(settings):
+            parts = [f"{n} {show(getattr(settings, n))} (swept: {getattr(self.space, n)})" for n in outside]
+            return replace(unknown, reason=f"Outside what was swept: {'; '.join(parts)}.")
+        if exclusion := self.exclusion(settings.batch_size):
+            reason = f"Batch size {settings.batch_size} is ruled out: {exclusion.reason}."
+            return replace(unknown, reason=reason, risk=1.0 if exclusion.diverges else None)
+
+        draws = self.posterior.risks([settings])[:, 0]
+        mean, bound = float(draws.mean()), float(np.quantile(draws, CONFIDENCE, method="higher"))
+        safe = limit is not None and settings.learning_rate <= limit * (1 + ROUNDING)
+        reason = f"The risk is {mean:.1%}, and at most {bound:.1%} with 95% confidence; the limit is {risk * 100:g}%."
+        if not safe and bound <= risk:
+            reason = "No burst survived at a rate this high."
+        expected_gain = self.progress.predict([settings])[0][0] if self.progress else 0.0
+        too_slow = bool(mean < 0.5 and expected_gain < LEARNED_GAIN)
+        return replace(unknown, safe=safe, reason=reason, risk=mean, risk_upper_bound=bound, too_slow=too_slow)
+
+    def _covers(self, settings: Settings) -> bool:
+        return not set(self.space.outside(settings)) - {"learning_rate"} and not self.exclusion(settings.batch_size)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values from which `from_dict` gives the same answers, bit for bit."""
+        return {
+            "space": asdict(self.space),
+            "bursts": self.bursts,
+            "diverged": self.diverged,
+            "highest_survivor": self.highest_survivor,
+            "exclusions": [asdict(exclusion) for exclusion in self.exclusions],
+            "calibration": asdict(self.calibration) if self.calibration else None,
+            "progress": self.progress.to_dict() if self.progress else None,
+            "weights": self.posterior.weights.tolist(),
+            "shapes": self.posterior.shapes.tolist(),
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Boundary":
+        space = Space.from_dict(stored["space"])
+        weights, shapes = np.array(stored["weights"], dtype=float), np.array(stored["shapes"], dtype=float)
+        columns = Basis(space)([space.at([0.5] * 4)]).shape[1]
+        if weights.shape != (len(shapes), columns) or shapes.shape[1:] != PRIOR_MEAN.shape:
+            raise ValueError("The stored posterior does not fit the stored space.")
+        if not (np.isfinite(weights).all() and np.isfinite(shapes).all()):
+            raise ValueError("The stored posterior holds numbers that are not finite.")
+        return cls(
+            posterior=Posterior(space=space, weights=weights, shapes=shapes),
+            bursts=stored["bursts"],
+            diverged=stored["diverged"],
+            highest_survivor=stored["highest_survivor"],
+            progress=Progress.from_dict(space, stored["progress"]) if stored["progress"] else None,
+            calibration=Calibration.from_dict(stored["calibration"]) if stored["calibration"] else None,
+            exclusions=tuple(Exclusion(**exclusion) for exclusion in stored["exclusions"]),
+        )

@@ -1,0 +1,37 @@
+"""Batch sizes that no learning rate makes safe, which a single edge cannot describe."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stability.observation import Observation
+from stability.outcome import Outcome
+
+# Fewer bursts than this at one batch size may all have been above its edge by chance.
+MIN_BURSTS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exclusion:
+    """A batch size that is never called safe, and why. `diverges` tells failing from merely not running."""
+
+    batch_size: int
+    reason: str
+    diverges: bool = True
+
+
+def failing_batch_sizes(observations: Sequence[Observation]) -> list[Exclusion]:
+    """Batch sizes that never learned and mostly diverged, or only crashed, while another one learned."""
+    by_size = defaultdict(list)
+    for observation in observations:
+        by_size[observation.settings.batch_size].append(observation.outcome)
+    some_learned = any(Outcome.STABLE in outcomes for outcomes in by_size.values())
+    exclusions = []
+    for size, outcomes in sorted(by_size.items()):
+        diverged = sum(outcome.diverged for outcome in outcomes)
+        if set(outcomes) == {Outcome.ERROR}:
+            exclusions.append(Exclusion(batch_size=size, reason="every burst of it crashed", diverges=False))
+        elif some_learned and Outcome.STABLE not in outcomes and diverged >= max(MIN_BURSTS, len(outcomes) / 2):
+            reason = f"it learned at no rate, and {diverged} of its {len(outcomes)} bursts diverged"
+            exclusions.append(Exclusion(batch_size=size, reason=reason))
+    return exclusions

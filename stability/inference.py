@@ -1,0 +1,183 @@
+"""Fit the edge model to observations.
+
+Given a shape (widths, curvatures, floor), expectation propagation (Minka, 2001) yields a normal posterior of
+the edge's weights and the shape's evidence. Unlike a Laplace fit it stays right when the edge is so sharp
+that the outcomes separate perfectly. Shapes are integrated out by adaptive importance sampling.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtr, softmax
+
+from stability.edge import LINK, PRIOR_MEAN, PRIOR_SD, SURVIVAL, Basis, Posterior, floors
+from stability.observation import Observation
+from stability.space import Floats, Space
+
+# All sites update at once, which oscillates unless each goes only part of the way.
+DAMPING = 0.6
+MAX_SWEEPS = 30
+# The fit has settled when no edge moves by more than this share of its standard deviation.
+SETTLED = 0.02
+# The proposal adapts to at least this share of its shapes, so that one lucky shape cannot capture it.
+MIN_EFFECTIVE_SHARE = 0.3
+# The proposal is kept wider than the posterior, as importance sampling needs.
+PROPOSAL_INFLATION = 1.15
+# Shapes are fitted in groups whose arrays hold about this many numbers, to bound memory.
+GROUP_NUMBERS = 2_000_000
+STORED_DECIMALS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effort:
+    """How hard a fit works: rounds of adaptation, shapes per round and in the last, and draws kept."""
+
+    rounds: int
+    shapes: int
+    final_shapes: int
+    draws: int
+
+
+# Steering the next bursts needs only a rough fit; the answer needs a steady 95% bound.
+QUICK = Effort(rounds=0, shapes=0, final_shapes=16, draws=64)
+THOROUGH = Effort(rounds=4, shapes=48, final_shapes=128, draws=800)
+
+
+class EdgeFitter:
+    """Fits the edge, each time starting from the shapes that its last fit found likely."""
+
+    def __init__(self, space: Space, *, seed: int = 0) -> None:
+        self._space = space
+        self._random = np.random.default_rng(seed)
+        self._mean, self._sd = PRIOR_MEAN, PRIOR_SD
+
+    def fit(self, observations: Sequence[Observation], effort: Effort = THOROUGH) -> Posterior:
+        """The posterior given observations, none of which may be an error."""
+        problem = _Problem(self._space, observations)
+        for count in [effort.shapes] * effort.rounds + [effort.final_shapes]:
+            half = self._random.standard_normal((count // 2, len(PRIOR_MEAN)))
+            noise = np.vstack([half, -half])
+            shapes = self._mean + self._sd * noise
+            means, covariances, evidence = problem.solve(shapes)
+            prior = -0.5 * np.square((shapes - PRIOR_MEAN) / PRIOR_SD).sum(axis=1)
+            log_weights = np.nan_to_num(evidence + prior + 0.5 * np.square(noise).sum(axis=1), nan=-1e30)
+            self._adapt(shapes, log_weights)
+
+        spaced = (np.arange(effort.draws) + 0.5) / effort.draws
+        picks = np.searchsorted(np.cumsum(softmax(log_weights)), spaced)
+        weights = means[picks]
+        for pick in np.unique(picks):
+            noise = self._random.standard_normal((np.sum(picks == pick), means.shape[1]))
+            values, vectors = np.linalg.eigh(covariances[pick])
+            weights[picks == pick] += (noise * np.sqrt(np.maximum(values, 0))) @ vectors.T
+        weights[:, 0] += problem.centre
+        return Posterior(
+            space=self._space, weights=weights.round(STORED_DECIMALS), shapes=shapes[picks].round(STORED_DECIMALS)
+        )
+
+    def _adapt(self, shapes: Floats, log_weights: Floats) -> None:
+        for power in 0.7 ** np.arange(40):
+            weights = softmax(power * log_weights)
+            if 1 / np.square(weights).sum() >= MIN_EFFECTIVE_SHARE * len(weights):
+                break
+        mean = weights @ shapes
+        variance = PROPOSAL_INFLATION**2 * (weights @ np.square(shapes - mean))
+        # A few shapes are a noisy guide, so the proposal moves only as far as their number warrants.
+        trust = len(shapes) / (len(shapes) + 12)
+        self._mean = trust * mean + (1 - trust) * self._mean
+        self._sd = np.minimum(np.sqrt(trust * variance + (1 - trust) * self._sd**2), PRIOR_SD * PROPOSAL_INFLATION)
+
+
+def held_out_risks(posterior: Posterior, observations: Sequence[Observation], *, folds: int = 5) -> Floats:
+    """Each observation's risk under an edge fitted without its fold, with the full fit's shapes."""
+    shapes = posterior.shapes[:: max(len(posterior.shapes) // 8, 1)]
+    fold_of = np.random.default_rng(0).permutation(len(observations)) % folds
+    risks = np.empty(len(observations))
+    for fold in np.unique(fold_of):
+        known = _Problem(posterior.space, [o for o, f in zip(observations, fold_of, strict=True) if f != fold])
+        held = _Problem(posterior.space, [o for o, f in zip(observations, fold_of, strict=True) if f == fold])
+        means, covariances, _ = known.solve(shapes)
+        mean, variance = held.edges(means, covariances)
+        chance, _, _ = held.tilt(shapes, held.widths(shapes), mean + known.centre - held.centre, variance)
+        risks[fold_of == fold] = np.where(held.signs > 0, chance, 1 - chance).mean(axis=0)
+    return risks
+
+
+class _Problem:
+    """Observations as arrays, with log rates measured from a first guess of the edge."""
+
+    def __init__(self, space: Space, observations: Sequence[Observation]) -> None:
+        self._basis = Basis(space)
+        self._settings = [observation.settings for observation in observations]
+        self._design = self._basis(self._settings)
+        self.signs = np.array([1.0 if observation.outcome.diverged else -1.0 for observation in observations])
+        log_rates = np.log([settings.learning_rate for settings in self._settings])
+        # If one rate split the outcomes perfectly, it would be this quantile.
+        self.centre = float(np.quantile(log_rates, np.mean(self.signs < 0)))
+        self._log_rates = log_rates - self.centre
+        self._sites = np.zeros((2, len(observations)))
+
+    def widths(self, shapes: Floats) -> Floats:
+        return self._basis.widths(shapes, self._settings)
+
+    def edges(self, means: Floats, covariances: Floats) -> tuple[Floats, Floats]:
+        """The mean and variance of the edge at each observation."""
+        variance = np.einsum("pnd,nd->pn", self._design @ covariances, self._design)
+        return means @ self._design.T, np.maximum(variance, 1e-14)
+
+    def tilt(self, shapes: Floats, widths: Floats, mean: Floats, variance: Floats) -> tuple[Floats, Floats, Floats]:
+        """The chance of each outcome under a normal edge, and its log's two derivatives in the mean."""
+        floor = floors(shapes)
+        chance = np.where(self.signs > 0, floor, SURVIVAL)
+        first, second = np.zeros_like(chance), np.zeros_like(chance)
+        for weight, scale in LINK:
+            spread = np.sqrt(variance + np.square(scale * widths))
+            z = self.signs * (self._log_rates - mean) / spread
+            share = weight * (1 - floor - SURVIVAL)
+            density = share * np.exp(-0.5 * z * z) / (math.sqrt(2 * math.pi) * spread)
+            chance = chance + share * ndtr(z)
+            first -= self.signs * density
+            second -= z * density / spread
+        return chance, first / chance, second / chance - np.square(first / chance)
+
+    def solve(self, shapes: Floats) -> tuple[Floats, Floats, Floats]:
+        """For each shape: the weights' posterior mean and covariance, and the log evidence."""
+        if not self._sites.any():
+            self._propagate(np.median(shapes, axis=0, keepdims=True))
+        size = max(GROUP_NUMBERS // self._design.size, 1)
+        groups = [self._propagate(shapes[start : start + size]) for start in range(0, len(shapes), size)]
+        means, covariances, evidence = (np.concatenate(parts) for parts in zip(*groups, strict=True))
+        return means, covariances, evidence
+
+    def _propagate(self, shapes: Floats) -> tuple[Floats, Floats, Floats]:
+        design, widths, prior_sd = self._design, self.widths(shapes), self._basis.prior_sd(shapes)
+        scaling = prior_sd[:, :, None] * prior_sd[:, None, :]
+        precision, shift = (np.tile(site, (len(shapes), 1)) for site in self._sites)
+        before = np.full_like(precision, np.inf)
+        for sweep in range(MAX_SWEEPS):
+            system = np.eye(design.shape[1]) + scaling * ((design.T * precision[:, None, :]) @ design)
+            covariances = scaling * np.linalg.inv(system)
+            pull = shift @ design
+            means = np.einsum("pde,pe->pd", covariances, pull)
+            mean, variance = self.edges(means, covariances)
+            cavity_variance = 1 / np.maximum(1 / variance - precision, 1e-6)
+            cavity_mean = cavity_variance * (mean / variance - shift)
+            chance, first, second = self.tilt(shapes, widths, cavity_mean, cavity_variance)
+            if np.max(np.abs(mean - before) / np.sqrt(variance)) < SETTLED or sweep == MAX_SWEEPS - 1:
+                break
+            before = mean
+            # An outlier would widen the posterior; its site keeps the mean's shift and no precision.
+            wanted = np.maximum(-second / np.maximum(1 + second * cavity_variance, 1e-9), 0)
+            wanted_shift = wanted * (cavity_mean + cavity_variance * first) + first
+            precision += DAMPING * (wanted - precision)
+            shift += DAMPING * (wanted_shift - shift)
+
+        sites = np.log(chance) + 0.5 * (
+            np.log1p(precision * cavity_variance) + cavity_mean**2 / cavity_variance - mean**2 / variance
+        )
+        evidence = sites.sum(axis=1) + 0.5 * ((means * pull).sum(axis=1) - np.linalg.slogdet(system)[1])
+        best = int(np.argmax(np.nan_to_num(evidence, nan=-np.inf)))
+        self._sites = np.stack([precision[best], shift[best]])
+        return means, covariances, evidence

@@ -1,0 +1,171 @@
+"""What one burst measured, and the single function that names its outcome."""
+
+import math
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import numpy as np
+
+from stability.space import Floats
+
+# A model has learned once its loss is a tenth below a constant output's. Sampling noise stays under that.
+LEARNED_GAIN = 0.1
+# A loss that ends this many times above both its start and a constant output's has exploded.
+EXPLODED_FACTOR = 4.0
+# The same where the start is only one noisy batch and no constant output's loss is known.
+BLIND_EXPLODED_FACTOR = 10.0
+# Too low a rate leaves the weights near their start; too high a one moves them by over half their norm.
+MOVED_FAR = 0.5
+# A rise of the loss, on the same examples, that the jitter of a healthy run does not reach.
+ROSE_SLIGHTLY = 0.02
+ROSE_CLEARLY = 0.25
+# Outputs whose spread is under this share of both its start and their size no longer depend on the input.
+DEAD_SPREAD = 0.003
+# A healthy model does about as well at inference as in training; one this many times worse is useless.
+INFERENCE_FACTOR = 3.0
+# Loss scaling starts at 2**15 and halves on each skipped step. No finite gradient needs it this low.
+SPENT_LOSS_SCALE = 2.0**-15
+# The end of a run is its last tenth; with no fixed examples to measure on, the last quarter, for less noise.
+TAIL_SHARE = 0.1
+BLIND_TAIL_SHARE = 0.25
+
+
+class Outcome(StrEnum):
+    """How a burst ended. Divergence is a measurement; only ERROR says that nothing was measured."""
+
+    NON_FINITE = "non_finite"
+    EXPLODED = "exploded"
+    COLLAPSED = "collapsed"
+    SLOW = "slow"
+    STABLE = "stable"
+    ERROR = "error"
+
+    @property
+    def diverged(self) -> bool:
+        return self in (Outcome.NON_FINITE, Outcome.EXPLODED, Outcome.COLLAPSED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """The model at inference on fixed examples, before and after a burst. Losses are without penalties."""
+
+    start_loss: float
+    final_loss: float
+    constant_loss: float
+    start_spread: float
+    final_spread: float
+    final_size: float  # the outputs' root mean square; a spread is their standard deviation over examples
+    penalty: float = 0.0  # regularizers and added losses at the end, which the per-step losses include
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Trace:
+    """Everything a burst measured, so that it can be labelled again without training."""
+
+    losses: Floats
+    # Before clipping. Empty if unknown; -1 on a step that made no update (accumulated or skipped).
+    gradient_norms: Floats = field(default_factory=lambda: np.empty(0))
+    probe: Probe | None = None
+    moved: float | None = None  # distance that the weights travelled, over their initial norm
+    non_finite_variable: str | None = None  # the first weight, statistic or optimizer slot that ended so
+    skipped_steps: int = 0
+    loss_scale: float | None = None
+    clip_size: float | None = None  # the median of what the clip mode compares with its threshold
+    clipped_share: float | None = None
+
+    @property
+    def start_loss(self) -> float:
+        return self.probe.start_loss if self.probe else float(self.losses[0])
+
+    @property
+    def final_loss(self) -> float:
+        """The worse of inference and the last training steps, so that one lucky moment is no success."""
+        if self.probe is None:
+            return float(np.mean(_tail(self.losses, BLIND_TAIL_SHARE)))
+        training = float(np.median(_tail(self.losses, TAIL_SHARE))) - self.probe.penalty
+        return float(np.maximum(self.probe.final_loss, training))
+
+
+def gain(loss: float, constant_loss: float) -> float:
+    """The share of a constant output's loss that a model with this loss has removed."""
+    return (constant_loss - loss) / max(abs(constant_loss), 1e-30)
+
+
+def above(loss: float, reference: float, factor: float) -> bool:
+    """Whether `loss` exceeds `factor` times `reference`, in a form that also holds for negative losses."""
+    return loss > reference + (factor - 1) * abs(reference)
+
+
+def label(trace: Trace) -> Outcome:
+    """Name a burst's outcome from its trace alone.
+
+    Without a probe, SLOW and STABLE are provisional: `observation.reconcile` settles them from other bursts.
+
+    >>> label(Trace(losses=np.array([2.3, 40.0, np.inf])))
+    <Outcome.NON_FINITE: 'non_finite'>
+    """
+    if _non_finite(trace):
+        return Outcome.NON_FINITE
+    if trace.probe is not None:
+        return _label_probed(trace, trace.probe)
+    ending = float(np.median(_tail(trace.losses, TAIL_SHARE)))
+    if above(ending, float(np.max(trace.losses[:2])), BLIND_EXPLODED_FACTOR):
+        return Outcome.EXPLODED
+    return Outcome.STABLE if gain(trace.final_loss, trace.start_loss) >= LEARNED_GAIN else Outcome.SLOW
+
+
+def failure_step(trace: Trace, outcome: Outcome) -> int | None:
+    """The zero-based step at which a diverged burst went wrong; None for any other outcome."""
+    if not outcome.diverged:
+        return None
+    broken = ~np.isfinite(trace.losses)
+    if len(trace.gradient_norms):
+        broken |= ~np.isfinite(trace.gradient_norms)
+    if broken.any():
+        return int(np.argmax(broken))
+    if outcome is Outcome.NON_FINITE:
+        return len(trace.losses) - 1
+    spiked = [above(loss, float(trace.losses[0]), EXPLODED_FACTOR) for loss in trace.losses]
+    return int(np.argmax(spiked if any(spiked) else trace.losses))
+
+
+def _tail(losses: Floats, share: float) -> Floats:
+    return losses[-math.ceil(len(losses) * share) :]
+
+
+def _non_finite(trace: Trace) -> bool:
+    endless_skips = trace.skipped_steps >= len(trace.losses) or (
+        trace.loss_scale is not None and trace.loss_scale <= SPENT_LOSS_SCALE
+    )
+    return (
+        endless_skips
+        or trace.non_finite_variable is not None
+        or not np.isfinite(trace.losses).all()
+        or not np.isfinite(trace.gradient_norms).all()
+        or not math.isfinite(trace.final_loss)
+    )
+
+
+def _label_probed(trace: Trace, probe: Probe) -> Outcome:
+    tail = _tail(trace.losses, TAIL_SHARE)
+    ordinary = max(probe.start_loss, probe.constant_loss, float(trace.losses[0]))
+    if above(float(np.median(tail)), ordinary, EXPLODED_FACTOR):
+        return Outcome.EXPLODED
+    dead = probe.final_spread < DEAD_SPREAD * probe.start_spread and (
+        probe.final_spread <= DEAD_SPREAD * probe.final_size
+    )
+    if gain(trace.final_loss, probe.constant_loss) >= LEARNED_GAIN and not dead:
+        return Outcome.STABLE
+
+    training = max(float(np.mean(tail)) - probe.penalty, probe.constant_loss)
+    if dead or above(probe.final_loss, training, INFERENCE_FACTOR):
+        return Outcome.COLLAPSED
+    if above(probe.final_loss, probe.start_loss, 1 + ROSE_CLEARLY):
+        return Outcome.COLLAPSED
+    # Learning a large target mean moves the weights too, but then the outputs spread and the loss falls.
+    damaged = (
+        probe.final_spread < probe.start_spread
+        or above(probe.final_loss, probe.start_loss, 1 + ROSE_SLIGHTLY)
+        or above(float(np.mean(trace.losses)) - probe.penalty, ordinary, 1 + ROSE_CLEARLY)
+    )
+    return Outcome.COLLAPSED if damaged and (trace.moved or 0.0) > MOVED_FAR else Outcome.SLOW

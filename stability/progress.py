@@ -1,0 +1,99 @@
+"""How well settings learn when they do not diverge: a Gaussian-process regression of their gain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stability.observation import Observation
+from stability.outcome import Outcome, gain
+from stability.space import Floats, Settings, Space
+
+# The regression costs the cube of its points, and more than these add nothing that a choice depends on.
+MAX_POINTS = 320
+# How much worse than a constant output a slow burst ended says nothing about where learning is good.
+LOWEST_GAIN = -0.1
+# Log-normal priors, as medians: length scales of log rate and of the three positions, then the noise.
+PRIOR_MEDIANS = np.array([2.5, 1.5, 1.2, 1.5, 0.12])
+PRIOR_LOG_SD = 0.7
+# Bursts at the very edge scatter widely. The noise of each grows with its risk, by this factor at risk 1.
+EDGE_NOISE = 8.0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Progress:
+    """Predicts the gain: the share of a constant output's loss that a burst removes."""
+
+    space: Space
+    points: Floats
+    gains: Floats
+    risks: Floats
+    scales: Floats
+
+    @classmethod
+    def fit(cls, space: Space, observations: Sequence[Observation], risks: Floats) -> "Progress | None":
+        """Fit to the observations that did not diverge, given each one's risk. None if none of them learned."""
+        from scipy.optimize import minimize  # slow to import, and not needed to answer from a stored fit
+
+        rows = [
+            (o.settings, max(gain(o.final_loss, o.constant_loss), LOWEST_GAIN), risk)
+            for o, risk in zip(observations, risks, strict=True)
+            if not o.outcome.diverged and o.final_loss is not None and o.constant_loss is not None
+        ]
+        if not rows or not any(o.outcome is Outcome.STABLE for o in observations):
+            return None
+        rows = sorted(rows, key=lambda row: round(row[2], 1))[:MAX_POINTS]
+        settings, gains, kept_risks = zip(*rows, strict=True)
+        data = {"points": _points(space, settings), "gains": np.array(gains), "risks": np.array(kept_risks)}
+
+        def surprise(log_scales: Floats) -> float:
+            model = cls(space=space, scales=np.exp(log_scales), **data)
+            factor = np.linalg.cholesky(model._covariance)
+            residual = np.linalg.solve(factor, (model.gains - model.gains.mean()) / model._spread)
+            prior = np.square((log_scales - np.log(PRIOR_MEDIANS)) / PRIOR_LOG_SD).sum()
+            return float(np.log(np.diag(factor)).sum() + 0.5 * (residual @ residual + prior))
+
+        start = np.log(PRIOR_MEDIANS)
+        bounds = [(value - 3, value + 3) for value in start]
+        best = minimize(surprise, start, method="L-BFGS-B", bounds=bounds, options={"maxiter": 10})
+        return cls(space=space, scales=np.exp(best.x), **data)
+
+    def predict(self, settings: Sequence[Settings]) -> tuple[Floats, Floats]:
+        """The expected gain of each settings, and that expectation's standard deviation."""
+        similarity = self._kernel(_points(self.space, settings))
+        pull = similarity @ self._inverse
+        mean = self.gains.mean() + pull @ (self.gains - self.gains.mean())
+        unexplained = np.maximum(1 - (pull * similarity).sum(axis=1), 0)
+        return np.minimum(mean, self.gains.max()), self._spread * np.sqrt(unexplained)
+
+    @property
+    def _spread(self) -> float:
+        return max(float(self.gains.std()), 1e-3)
+
+    @property
+    def _covariance(self) -> Floats:
+        return self._kernel(self.points) + np.diag(np.square(self.scales[-1] * (1 + EDGE_NOISE * self.risks)))
+
+    @cached_property
+    def _inverse(self) -> Floats:
+        return np.asarray(np.linalg.inv(self._covariance))
+
+    def _kernel(self, points: Floats) -> Floats:
+        """Matern 3/2 similarity of `points` to the fitted ones."""
+        left, right = points / self.scales[:-1], self.points / self.scales[:-1]
+        squared = np.square(left).sum(axis=1)[:, None] + np.square(right).sum(axis=1) - 2 * left @ right.T
+        distance = np.sqrt(3 * np.maximum(squared, 0))
+        return np.asarray((1 + distance) * np.exp(-distance))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name).tolist() for name in ("points", "gains", "risks", "scales")}
+
+    @classmethod
+    def from_dict(cls, space: Space, stored: dict[str, Any]) -> "Progress":
+        return cls(space=space, **{name: np.array(values, dtype=float) for name, values in stored.items()})
+
+
+def _points(space: Space, settings: Sequence[Settings]) -> Floats:
+    return np.column_stack([np.log([s.learning_rate for s in settings]), space.slice_positions(settings)])

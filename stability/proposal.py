@@ -1,0 +1,92 @@
+"""Choose the next burst: spread the slices evenly, and put the rate where the edge probably is."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import ndtri
+from scipy.stats import qmc
+
+from stability.edge import Posterior
+from stability.exclusion import failing_batch_sizes
+from stability.inference import QUICK, EdgeFitter
+from stability.observation import Observation
+from stability.outcome import Outcome
+from stability.space import Floats, Settings, Space
+
+# This share of bursts runs well below the edge. They show which safe settings learn best, and
+# whether some failures ignore the rate.
+BELOW_SHARE = 0.22
+# Those bursts lie between these distances below the edge, in natural logs: from a half to a hundredth of it.
+BELOW = (0.7, 4.6)
+# A burst tells most at the posterior's middle. This much of the posterior's spread keeps it exploring.
+EXPLORATION = 0.5
+# In widths: bursts scatter around a point a little below the edge, on the side that "safe" is about.
+OFFSET, SCATTER = -0.25, 0.9
+# A batch size that has not learned yet is retried this many times lower, until it has had MAX_RETRIES bursts.
+RETRY_FACTOR, MAX_RETRIES = 4.0, 10
+
+
+class SobolPoints:
+    """The points of one scrambled Sobol sequence in the unit cube of the four settings, by index."""
+
+    def __init__(self, seed: int) -> None:
+        self._engine = qmc.Sobol(4, rng=seed)
+        self._points = self._engine.random(64)
+
+    def __getitem__(self, index: int) -> Floats:
+        while index >= len(self._points):
+            self._points = np.vstack([self._points, self._engine.random(len(self._points))])
+        return np.asarray(self._points[index])
+
+
+class Proposer:
+    """Proposes settings by index. Until it has learned from bursts, they are plain Sobol points."""
+
+    def __init__(self, space: Space, *, seed: int = 0) -> None:
+        self._space = space
+        self._seed = seed
+        self._points = SobolPoints(seed)
+        self._fitter = EdgeFitter(space, seed=seed)
+        self._posterior: Posterior | None = None
+        self._failing: dict[int, list[float]] = {}
+
+    def learn(self, observations: Sequence[Observation]) -> None:
+        """Refit to all the observations so far."""
+        self._failing = {
+            e.batch_size: [o.settings.learning_rate for o in observations if o.settings.batch_size == e.batch_size]
+            for e in failing_batch_sizes(observations)
+        }
+        used = [
+            o for o in observations if o.outcome is not Outcome.ERROR and o.settings.batch_size not in self._failing
+        ]
+        if used:
+            self._posterior = self._fitter.fit(used, QUICK)
+
+    def propose(self, index: int) -> Settings:
+        point = self._points[index]
+        settings = self._space.at(point)
+        if self._posterior is None:
+            return settings
+        if tried := self._failing.get(settings.batch_size):
+            if len(tried) < MAX_RETRIES:
+                return self._with_rate(settings, math.log(min(tried) / RETRY_FACTOR))
+            if working := [int(size) for size in self._space.batch_size.points if size not in self._failing]:
+                settings = replace(settings, batch_size=working[index % len(working)])
+
+        rates = self._space.learning_rate
+        edges = self._posterior.log_edges([settings])[:, 0]
+        middle = float(np.median(edges))
+        if point[0] < BELOW_SHARE:
+            top = min(middle - BELOW[0], math.log(rates.high))
+            bottom = max(top - (BELOW[1] - BELOW[0]), math.log(rates.low))
+            return self._with_rate(settings, bottom + (top - bottom) * point[0] / BELOW_SHARE)
+        drawn = np.random.default_rng([self._seed, index]).choice(edges)
+        width = float(np.median(self._posterior.widths([settings])))
+        scatter = ndtri(np.clip((point[0] - BELOW_SHARE) / (1 - BELOW_SHARE), 0.01, 0.99))
+        return self._with_rate(settings, middle + EXPLORATION * (drawn - middle) + width * (OFFSET + SCATTER * scatter))
+
+    def _with_rate(self, settings: Settings, log_rate: float) -> Settings:
+        rates = self._space.learning_rate
+        return replace(settings, learning_rate=min(max(float(f"{math.exp(log_rate):.4g}"), rates.low), rates.high))
