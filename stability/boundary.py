@@ -66,7 +66,12 @@ class Boundary:
 
     @classmethod
     def fit(
-        cls, space: Space, observations: Sequence[Observation], *, exclusions: Sequence[Exclusion] = (), seed: int = 0
+        cls,
+        space: Space,
+        observations: Sequence[Observation],
+        *,
+        exclusions: Sequence[Exclusion] = (),
+        seed: int = 0,
     ) -> "Boundary":
         """Fit to observations, leaving out errors and the batch sizes that fail at every rate."""
         excluded = {e.batch_size: e for e in (*failing_batch_sizes(observations), *exclusions)}

@@ -74,7 +74,9 @@ class EdgeFitter:
             weights[picks == pick] += (noise * np.sqrt(np.maximum(values, 0))) @ vectors.T
         weights[:, 0] += problem.centre
         return Posterior(
-            space=self._space, weights=weights.round(STORED_DECIMALS), shapes=shapes[picks].round(STORED_DECIMALS)
+            space=self._space,
+            weights=weights.round(STORED_DECIMALS),
+            shapes=shapes[picks].round(STORED_DECIMALS),
         )
 
     def _adapt(self, shapes: Floats, log_weights: Floats) -> None:

@@ -68,6 +68,7 @@ class Trace:
     probe: Probe | None = None
     moved: float | None = None  # distance that the weights travelled, over their initial norm
     non_finite_variable: str | None = None  # the first weight, statistic or optimizer slot that ended so
+    most_moved_variable: str | None = None  # relative to its own initial norm
     skipped_steps: int = 0
     loss_scale: float | None = None
     clip_size: float | None = None  # the median of what the clip mode compares with its threshold

@@ -74,7 +74,8 @@ class Progress:
 
     @property
     def _covariance(self) -> Floats:
-        return self._kernel(self.points) + np.diag(np.square(self.scales[-1] * (1 + EDGE_NOISE * self.risks)))
+        noise = self.scales[-1] * (1 + EDGE_NOISE * self.risks)
+        return np.asarray(self._kernel(self.points) + np.diag(np.square(noise)))
 
     @cached_property
     def _inverse(self) -> Floats:

@@ -16,6 +16,8 @@ from stability.space import ROUNDING, SETTING_NAMES, Settings, round_down
 HEADROOM = 0.5
 # After a failed confirmation the rate's share of the safe limit falls by this factor.
 STEP_BACK = 0.5
+# When this many settings have failed their confirmation, the trouble is not the rate, and no new ones are offered.
+MAX_FAILED_CONFIRMATIONS = 4
 # Candidate rates fall from the highest allowed in steps of this factor, over three decades.
 RATE_STEP, RATE_CANDIDATES = 0.75, 25
 # Settings whose gain is within this share of the best one's learn equally well.
@@ -93,7 +95,7 @@ def recommend(
     pinned = dict(pinned or {})
     failed = [confirmation.settings for confirmation in confirmations if confirmation.failures]
     headroom = _headroom(boundary, failed, risk)
-    candidates = _candidates(boundary, own, pinned, risk, headroom)
+    candidates = _candidates(boundary, own, pinned, risk, headroom) if len(failed) < MAX_FAILED_CONFIRMATIONS else []
     candidates = [c for c in candidates if not any(_no_safer(c, failure) for failure in failed)]
     passed = {c.settings: c for c in confirmations if c.passed and c.settings not in failed}
     standing = [
@@ -183,4 +185,4 @@ def _best(boundary: Boundary, candidates: Sequence[Settings], own: Settings) -> 
         changes = sum(getattr(candidates[index], name) != getattr(own, name) for name in SETTING_NAMES)
         return changes, -score[index]
 
-    return candidates[min(tied, key=preference)]
+    return candidates[min(map(int, tied), key=preference)]

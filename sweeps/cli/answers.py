@@ -1,0 +1,106 @@
+"""The commands that answer from a finished sweep."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from stability.boundary import DEFAULT_RISK
+from stability.space import round_down, show
+from sweeps import api
+from sweeps.cli import options
+from sweeps.cli.output import print_json, print_sections, recommendation_json
+from sweeps.folders import find_folder
+from sweeps.summary import Section, describe_recommendation, describe_verdict
+
+app = typer.Typer()
+
+
+@app.command(epilog="Example: stability recommend --batch-size 32 --clip off")
+def recommend(
+    sweep: options.Sweep = None,
+    learning_rate: options.LearningRate = None,
+    batch_size: options.BatchSize = None,
+    init_scale: options.InitScale = None,
+    clip: options.Clip = None,
+    risk: options.Risk = DEFAULT_RISK,
+    as_json: options.Json = False,
+) -> None:
+    """Give the safe settings that learn best. A flag pins that setting."""
+    result = api.load(sweep)
+    pinned = options.given(learning_rate=learning_rate, batch_size=batch_size, init_scale=init_scale, clip=clip)
+    recommendation = result.recommend(risk=risk, **pinned)
+    if as_json:
+        print_json(recommendation_json(result, recommendation))
+    else:
+        print_sections(describe_recommendation(result, recommendation))
+    raise typer.Exit(0 if recommendation else 1)
+
+
+@app.command(epilog="Example: stability check --learning-rate 0.01 --batch-size 128")
+def check(
+    sweep: options.Sweep = None,
+    learning_rate: options.LearningRate = None,
+    batch_size: options.BatchSize = None,
+    init_scale: options.InitScale = None,
+    clip: options.Clip = None,
+    risk: options.Risk = DEFAULT_RISK,
+    as_json: options.Json = False,
+) -> None:
+    """Say whether settings are safe. One that is left out is your workload's own."""
+    settings = options.given(learning_rate=learning_rate, batch_size=batch_size, init_scale=init_scale, clip=clip)
+    verdict = api.load(sweep).check(risk=risk, **settings)
+    if as_json:
+        print_json(asdict(verdict.settings) | asdict(verdict) | {"edge_learning_rate": verdict.edge_learning_rate})
+    else:
+        sections = [Section("Answer", describe_verdict(verdict))]
+        if edge := verdict.edge:
+            sections.append(
+                Section(
+                    "Edge",
+                    f"Half the runs diverge at rate {edge.rate:.2g} (90% interval {edge.low:.2g} to {edge.high:.2g}).",
+                )
+            )
+        if limit := verdict.max_safe_learning_rate:
+            sections.append(
+                Section("Limit", f"Rates up to {show(round_down(limit))} are safe with these other settings.")
+            )
+        print_sections(sections)
+    raise typer.Exit(0 if verdict.safe else 1)
+
+
+@app.command(epilog="Example: stability replay stability-runs/digits-20261225-120000 17")
+def replay(
+    sweep: Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep's folder, MLflow run id or job id.")],
+    burst: Annotated[int, typer.Argument(metavar="BURST", help="A number from bursts.csv.")],
+    as_json: options.Json = False,
+) -> None:
+    """Run one burst again in this process."""
+    from sweeps import replay as replaying
+    from sweeps.table import row_of
+
+    folder = find_folder(sweep)
+    with replaying.like_a_worker(folder):
+        again = replaying.replay(folder, burst)
+    record = again.replayed
+    if as_json:
+        losses = again.trace.losses.tolist() if again.trace else []
+        print_json(
+            row_of(record) | {"recorded_outcome": again.recorded.outcome, "exact": again.exact, "losses": losses}
+        )
+    else:
+        step = "" if record.failure_step is None else f" at step {record.failure_step}"
+        same = (
+            "Every step's loss is as recorded."
+            if again.exact
+            else f"The losses differ from the recorded burst's, which was {again.recorded.outcome}."
+        )
+        print_sections(
+            [
+                Section(f"Burst {burst}", str(record.burst.settings)),
+                Section("Outcome", f"{record.outcome}{step}. {same}"),
+            ]
+        )
+        if record.failure:
+            typer.echo(record.failure.traceback, err=True)
+    raise typer.Exit(3 if record.failure else 0)

@@ -1,0 +1,5 @@
+"""The command that looks for faults which no setting cures."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""The commands for cluster jobs."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,206 @@
+"""Every key of a config, and the values that it takes."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+
+from stability.space import Axis, ClipMode
+from sweeps import values
+from sweeps.config.document import Problem
+
+# Past these a sweep outgrows the driver's memory, and the number is more likely a slip than a plan.
+MAX_BURSTS = 100_000
+MAX_STEPS = 100_000
+MAX_CONFIRM_SEEDS = 1_000
+MAX_WORKERS = 1_024
+MAX_SEED = 2**31 - 1
+# Under this many steps a burst has no end to compare with its start.
+MIN_STEPS = 5
+
+
+def _whole(low: int, high: int) -> BeforeValidator:
+    return BeforeValidator(lambda value: values.whole(value, low=low, high=high))
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Positive = Annotated[float, BeforeValidator(values.positive)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Word = BeforeValidator(_word)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_is_default(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        return {k: v for k, v in given.items() if v is not None or k == "clip" or k not in cls.model_fields}
+
+
+class _Range(_Section):
+    low: Positive
+    high: Positive
+    off: bool = False
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.low > self.high:
+            raise ValueError(f"the range is reversed: low {self.low:g} is above high {self.high:g}; swap them")
+        return self
+
+
+def _axis(given: Any, read: Callable[[Any], float | None]) -> Axis:
+    if isinstance(given, Axis):
+        return given
+    if isinstance(given, Mapping):
+        span = _Range.model_validate(given)
+        if span.off and read is not values.clip:
+            raise ValueError("only clip can be off; remove `off`")
+        return Axis.between(read(span.low) or span.low, read(span.high) or span.high, off=span.off)
+    if not isinstance(given, list | tuple):
+        return Axis.of(read(given))
+    if not given:
+        raise ValueError("the list is empty; give at least one value, or leave the key out")
+    one: Any = Annotated[Any, PlainValidator(read)]
+    return Axis.of(*TypeAdapter(list[one]).validate_python(given))
+
+
+def _rate_axis(given: Any) -> Axis:
+    if isinstance(given, list | tuple) and len(given) > 1:
+        raise ValueError("a list of rates cannot hold an edge; write a range such as {low: 1e-4, high: 10}")
+    return _axis(given, values.positive)
+
+
+def _batch_axis(given: Any) -> Axis:
+    """A range of batch sizes stands for its ends and the powers of two between them."""
+    axis = _axis(given, values.batch_size)
+    if not axis.continuous:
+        return axis
+    return Axis.of(*axis.points, *(2**power for power in range(32) if axis.low < 2**power < axis.high))
+
+
+def _typed_axis(axis: Axis) -> Any:
+    return {"low": axis.low, "high": axis.high, "off": axis.off} if axis.continuous else axis.grid()
+
+
+_AsTyped = PlainSerializer(_typed_axis, when_used="unless-none")
+
+
+class SpaceConfig(_Section):
+    """The ranges that the user chose. None leaves one to the sweep."""
+
+    learning_rate: Annotated[Axis | None, PlainValidator(_rate_axis), _AsTyped] = None
+    batch_size: Annotated[Axis | None, PlainValidator(_batch_axis), _AsTyped] = None
+    init_scale: Annotated[Axis | None, PlainValidator(lambda given: _axis(given, values.positive)), _AsTyped] = None
+    clip: Annotated[Axis | None, PlainValidator(lambda given: _axis(given, values.clip)), _AsTyped] = None
+
+
+def _children(value: Any) -> int | Literal["all"]:
+    return "all" if _word(value) == "all" else values.whole(value, low=0, high=MAX_BURSTS)
+
+
+class MlflowConfig(_Section):
+    """Where and how much to log. The server itself comes from MLFLOW_TRACKING_URI."""
+
+    experiment: str | None = None
+    children: Annotated[int | Literal["all"], PlainValidator(_children)] = 200
+    register_as: str | None = None
+
+
+class Config(_Section):
+    """A checked config. docs/config.md describes each key."""
+
+    workload: str
+    data: str | None = None
+    name: str | None = None
+    space: SpaceConfig = SpaceConfig()
+    clip_mode: Annotated[ClipMode | None, Word] = None
+    init_weights: Texts | None = None
+    constant_loss: Annotated[float | None, BeforeValidator(values.number)] = None
+
+    bursts: Annotated[int, _whole(1, MAX_BURSTS)] = 128
+    steps: Annotated[int, _whole(MIN_STEPS, MAX_STEPS)] = 200
+    seed: Annotated[int, _whole(0, MAX_SEED)] = 0
+    confirm_seeds: Annotated[int, _whole(0, MAX_CONFIRM_SEEDS)] = 8
+    jit: Annotated[Literal["auto", "xla", "graph"], Word] = "auto"
+    sampler: Annotated[Literal["edge", "sobol"], Word] = "edge"
+
+    diagnose_seconds: Positive = 60.0
+    ignore_findings: bool = False
+
+    workers: Annotated[int | None, _whole(1, MAX_WORKERS)] = None
+    workers_per_gpu: Annotated[int, _whole(1, 64)] = 1
+    burst_timeout_seconds: Positive = 1800.0
+    time_budget_seconds: Positive | None = None
+    requirements: Texts = ()
+    mlflow: MlflowConfig = MlflowConfig()
+
+    def as_typed(self) -> dict[str, Any]:
+        """Plain JSON values that read back as this config."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+_SECTIONS: dict[str, type[BaseModel]] = {"": Config, "space": SpaceConfig, "mlflow": MlflowConfig}
+# What people call a key, where that is too unlike its name for a spelling match.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "rate": "learning_rate",
+    "min": "low",
+    "max": "high",
+    "trials": "bursts",
+}
+
+
+def problems_of(error: ValidationError) -> list[Problem]:
+    """Pydantic's errors in our words."""
+    problems = []
+    for found in error.errors():
+        location, kind = tuple(found["loc"]), found["type"]
+        if kind == "extra_forbidden":
+            message = _unknown_key(location)
+        elif kind == "missing":
+            message = "is missing" + ("; add `workload: train.py:build`" if location == ("workload",) else "; add it")
+        elif kind == "value_error":
+            message = str(found["ctx"]["error"])
+        elif kind == "model_type":
+            message = f"expected `key: value` entries, got {values.quoted(found['input'])}"
+        else:
+            message = f"{found['msg'].replace('Input should be', 'expected')}, got {values.quoted(found['input'])}"
+        problems.append(Problem(location, message))
+    return problems
+
+
+def _unknown_key(location: tuple[str | int, ...]) -> str:
+    section, key = ".".join(map(str, location[:-1])), str(location[-1])
+    known = list(_SECTIONS.get(section, _Range).model_fields)
+    key = _OTHER_NAMES.get(key, key)
+    for name, model in _SECTIONS.items():
+        if key in model.model_fields and key not in known:
+            return f"unknown key here; did you mean `{key}` " + (f"under `{name}:`?" if name else "at the top level?")
+    return f"unknown key; {did_you_mean(key, known)}"
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    known = list(known)
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"did you mean `{close[0]}`?" if close else f"the choices are {', '.join(known)}."

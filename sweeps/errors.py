@@ -1,0 +1,28 @@
+"""The errors that reach users. Each message names the cause and the way out."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from stability.diagnosis import Diagnosis
+
+
+class SweepError(Exception):
+    """The run failed for a reason other than the user's input."""
+
+    exit_status: ClassVar[int] = 3
+
+
+class InputError(SweepError, ValueError):
+    """A config, a flag or the workload is wrong."""
+
+    exit_status = 2
+
+
+class IncurableError(SweepError):
+    """The opening checks found a fault that no setting cures, so nothing was swept."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, diagnosis: "Diagnosis") -> None:
+        super().__init__(message)
+        self.diagnosis = diagnosis

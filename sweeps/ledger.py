@@ -1,0 +1,183 @@
+"""The ledger: one SQLite file with a sweep's facts and every burst. All else can be rebuilt from it."""
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from stability import Observation, Outcome, Settings, Trace
+from stability.observation import reconcile
+from stability.outcome import Probe, failure_step
+from sweeps.errors import InputError, SweepError
+from sweeps.tasks import Burst, Failure, Phase, Reply
+
+FORMAT = 1
+FILE_NAME = "ledger.sqlite"
+# How long a reader or the writer waits for the other's transaction.
+BUSY_SECONDS = 30.0
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE bursts (burst INTEGER PRIMARY KEY, record TEXT NOT NULL, measures TEXT, losses BLOB, gradient_norms BLOB);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_CURVES = ("losses", "gradient_norms")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """A finished burst, without its curves."""
+
+    burst: Burst
+    observation: Observation
+    steps_run: int = 0
+    failure_step: int | None = None
+    failure_site: str | None = None  # the variable that was first found non-finite, or else the one that moved most
+    clip_size: float | None = None
+    clipped_share: float | None = None
+    stream_position: int = 0
+    seconds: float = 0.0
+    worker: str = ""
+    threads: int | None = None
+    failure: Failure | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.observation.outcome
+
+    @classmethod
+    def of(cls, burst: Burst, reply: Reply) -> "Record":
+        record = cls(
+            burst=burst,
+            observation=Observation.of(burst.settings, reply.trace),
+            stream_position=reply.stream_position,
+            seconds=reply.seconds,
+            worker=reply.worker,
+            threads=reply.threads,
+            failure=reply.failure,
+        )
+        if (trace := reply.trace) is None:
+            return record
+        # A slow burst may yet be found to have collapsed, when other bursts are known.
+        ending = record.outcome if record.outcome.diverged else Outcome.COLLAPSED
+        return replace(
+            record,
+            steps_run=len(trace.losses),
+            failure_step=failure_step(trace, ending),
+            failure_site=trace.non_finite_variable or trace.most_moved_variable,
+            clip_size=trace.clip_size,
+            clipped_share=trace.clipped_share,
+        )
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Record":
+        burst, observation = stored["burst"], stored["observation"]
+        settings = Settings(**burst["settings"])
+        typed: dict[str, Any] = {
+            "burst": Burst(**burst | {"settings": settings, "phase": Phase(burst["phase"])}),
+            "observation": Observation(
+                **observation | {"settings": settings, "outcome": Outcome(observation["outcome"])}
+            ),
+            "failure": Failure(**stored["failure"]) if stored["failure"] else None,
+        }
+        return cls(**stored | typed)
+
+
+def settled(
+    records: Sequence[Record], constant_loss: float | None, *, among: Sequence[Record] | None = None
+) -> list[Record]:
+    """Records with their final outcomes, which for some bursts depend on the sweep's other bursts."""
+    peers = [record.observation for record in (among or records) if record.burst.phase is not Phase.CONFIRM]
+    observations = reconcile([record.observation for record in records], among=peers, constant_loss=constant_loss)
+    relabelled = (replace(record, observation=o) for record, o in zip(records, observations, strict=True))
+    return [r if r.outcome.diverged else replace(r, failure_step=None, failure_site=None) for r in relabelled]
+
+
+class Ledger:
+    """An open ledger. Only a sweep's driver writes to it."""
+
+    def __init__(self, folder: Path, *, create: bool = False) -> None:
+        self.path = folder / FILE_NAME
+        if not create and not self.path.is_file():
+            raise InputError(f"{folder} is not a sweep's folder: it has no {FILE_NAME}. Check the path.")
+        with self._explained():
+            self._database = sqlite3.connect(self.path, timeout=BUSY_SECONDS)
+            if create:
+                self._database.executescript(_SCHEMA)
+            (found,) = self._database.execute("PRAGMA user_version").fetchone()
+        if found != FORMAT:
+            self._database.close()
+            way_out = "Upgrade stability-sweep to open it." if found > FORMAT else "It is damaged or not a ledger."
+            raise InputError(f"{self.path} has format {found}, and this version reads format {FORMAT}. {way_out}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._database.close()
+
+    def fact(self, name: str) -> Any:
+        """A stored JSON value, or None."""
+        with self._explained():
+            row = self._database.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+            return json.loads(row[0]) if row else None
+
+    def note(self, **facts: Any) -> None:
+        with self._explained(), self._database:
+            rows = [(name, json.dumps(value)) for name, value in facts.items()]
+            self._database.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
+
+    def add(self, finished: Sequence[tuple[Record, Trace | None]]) -> None:
+        """Record bursts, all or none."""
+        with self._explained(), self._database:
+            rows = [(record.burst.number, json.dumps(asdict(record)), *_stored(trace)) for record, trace in finished]
+            self._database.executemany("INSERT INTO bursts VALUES (?, ?, ?, ?, ?)", rows)
+
+    def records(self) -> list[Record]:
+        """Every burst in order, each with the outcome that its own trace gave."""
+        with self._explained():
+            rows = self._database.execute("SELECT record FROM bursts ORDER BY burst").fetchall()
+            return [Record.from_dict(json.loads(text)) for (text,) in rows]
+
+    def settled_records(self) -> list[Record]:
+        """Every burst in order, with its final outcome."""
+        return settled(self.records(), (self.fact("config") or {}).get("constant_loss"))
+
+    def trace(self, number: int) -> Trace | None:
+        with self._explained():
+            query = "SELECT measures, losses, gradient_norms FROM bursts WHERE burst = ? AND measures IS NOT NULL"
+            if (row := self._database.execute(query, (number,)).fetchone()) is None:
+                return None
+            measures = json.loads(row[0])
+            curves = {name: np.frombuffer(blob, dtype="<f8") for name, blob in zip(_CURVES, row[1:], strict=True)}
+            return Trace(**measures | curves | {"probe": Probe(**measures["probe"]) if measures["probe"] else None})
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise SweepError(
+                f"Cannot use {self.path}: {error}. Check the disk's space and the folder's permissions."
+            ) from error
+        except (sqlite3.DatabaseError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.path} is damaged ({error}). Restore a copy of it, or sweep again.") from error
+
+
+def _stored(trace: Trace | None) -> tuple[str | None, bytes | None, bytes | None]:
+    if trace is None:
+        return None, None, None
+    measures = {field.name: getattr(trace, field.name) for field in fields(trace) if field.name not in _CURVES}
+    measures["probe"] = asdict(trace.probe) if trace.probe else None
+    return (
+        json.dumps(measures),
+        trace.losses.astype("<f8").tobytes(),
+        trace.gradient_norms.astype("<f8").tobytes(),
+    )

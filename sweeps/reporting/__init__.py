@@ -1,0 +1,5 @@
+"""MLflow and pictures. No other package imports MLflow or draws, and this one does so in a process of its own."""
+
+from sweeps.reporting.publisher import Publisher
+
+__all__ = ["Publisher"]

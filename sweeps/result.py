@@ -1,0 +1,112 @@
+"""A finished sweep's answers, and their file `boundary.json`. Reading it needs only NumPy and SciPy."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from stability import Boundary, Outcome, Recommendation, Settings, Verdict
+from stability.boundary import DEFAULT_RISK
+from stability.diagnosis import Diagnosis
+from stability.recommendation import Confirmation, recommend
+from stability.space import SETTING_NAMES
+from sweeps import folders, ledger
+from sweeps.errors import InputError
+from sweeps.tasks import Profile
+from sweeps.values import read_named
+
+FORMAT = 1
+FILE_NAME = "boundary.json"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Result:
+    """What a sweep found. Settings go by name, as numbers or as typed: `check(learning_rate=0.1, clip="off")`."""
+
+    folder: Path
+    name: str
+    steps: int
+    profile: Profile
+    boundary: Boundary
+    outcomes: dict[Outcome, int]  # without confirmations
+    confirmations: tuple[Confirmation, ...] = ()
+    diagnosis: Diagnosis = Diagnosis()  # noqa: RUF009 - it is frozen
+    failure_pattern: str = ""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def mlflow_run_id(self) -> str | None:
+        return folders.mlflow_link(self.folder).get("run_id")
+
+    def recommend(self, *, risk: float = DEFAULT_RISK, **pinned: float | str | None) -> Recommendation | None:
+        """The safe settings that learn best, with any given setting pinned. None if no safe settings learn."""
+        given = read_named({"risk": risk, **pinned})
+        limit = given.pop("risk")
+        return recommend(
+            self.boundary, own=self.profile.own, risk=limit, pinned=given, confirmations=self.confirmations
+        )
+
+    def check(self, *, risk: float = DEFAULT_RISK, **settings: float | str | None) -> Verdict:
+        """Whether settings are safe. One that is left out is the sweep's pinned value, else the workload's own."""
+        given = read_named({"risk": risk, **settings})
+        limit = given.pop("risk")
+        return self.boundary.check(replace(self.present, **given), risk=limit)
+
+    @property
+    def present(self) -> Settings:
+        """The user's own settings, with those that the config pinned."""
+        axes = {name: getattr(self.boundary.space, name) for name in SETTING_NAMES}
+        return replace(self.profile.own, **{name: axis.grid()[0] for name, axis in axes.items() if axis.pinned})
+
+    def save(self) -> None:
+        stored = {
+            "format": FORMAT,
+            "name": self.name,
+            "steps": self.steps,
+            "outcomes": self.outcomes,
+            "notes": self.notes,
+            "failure_pattern": self.failure_pattern,
+            "profile": asdict(self.profile),
+            "diagnosis": asdict(self.diagnosis),
+            "confirmations": [asdict(confirmation) for confirmation in self.confirmations],
+            "boundary": self.boundary.to_dict(),
+        }
+        folders.write_whole(self.folder / FILE_NAME, json.dumps(stored, allow_nan=False, separators=(",", ":")))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Result":
+        path = folder / FILE_NAME
+        if not path.is_file():
+            if (folder / ledger.FILE_NAME).is_file():
+                raise InputError(
+                    f"The sweep in {folder} has no answer yet. See `stability status`, or `stability resume` it."
+                )
+            raise InputError(f"{folder} is not a sweep's folder: it has no {FILE_NAME}. Check the path.")
+        try:
+            stored = json.loads(path.read_text(encoding="utf-8"))
+            if stored["format"] <= FORMAT:
+                return cls._from_dict(folder, stored)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+            raise InputError(
+                f"{path} is damaged ({type(error).__name__}: {error}). `stability resume` rebuilds it from the ledger."
+            ) from error
+        raise InputError(
+            f"{path} has format {stored['format']}, and this version reads {FORMAT}. Upgrade stability-sweep."
+        )
+
+    @classmethod
+    def _from_dict(cls, folder: Path, stored: dict[str, Any]) -> "Result":
+        return cls(
+            folder=folder,
+            name=stored["name"],
+            steps=stored["steps"],
+            profile=Profile.from_dict(stored["profile"]),
+            boundary=Boundary.from_dict(stored["boundary"]),
+            outcomes={Outcome(name): count for name, count in stored["outcomes"].items()},
+            confirmations=tuple(
+                Confirmation(**c | {"settings": Settings(**c["settings"])}) for c in stored["confirmations"]
+            ),
+            diagnosis=Diagnosis.from_dict(stored["diagnosis"]),
+            failure_pattern=stored["failure_pattern"],
+            notes=tuple(stored["notes"]),
+        )

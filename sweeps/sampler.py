@@ -1,0 +1,148 @@
+"""Optuna samplers that look for the edge of stability. They work in any study.
+
+>>> pinned = {"batch_size": Axis.of(32), "init_scale": Axis.of(1.0), "clip": Axis.of(None)}
+>>> space = Space(learning_rate=Axis.between(1e-3, 10), **pinned)
+>>> study = optuna.create_study(sampler=EdgeSampler(space))
+>>> study.optimize(lambda trial: 0.1 if suggest_settings(trial, space).learning_rate < 0.5 else math.inf, n_trials=20)
+"""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from stability import Axis, Observation, Outcome, Settings, Space
+from stability.observation import finite, reconcile
+from stability.proposal import Proposer
+from stability.space import SETTING_NAMES
+
+# Sobol points run until this many trials have ended; fewer say little about any edge.
+STARTUP_TRIALS = 4
+# The edge is refitted when the trials have grown by this share, so all refits together cost a constant per trial.
+REFIT_GROWTH = 0.06
+MIN_REFIT_TRIALS = 3
+# A range of thresholds cannot hold "off", so this parameter says whether there is one.
+CLIP_ON = "clip_on"
+_LOSSES = ("final_loss", "start_loss", "constant_loss")
+
+
+def _distribution(name: str, axis: Axis) -> BaseDistribution:
+    if axis.continuous or name == "learning_rate":
+        return FloatDistribution(axis.low, axis.high, log=True)
+    return CategoricalDistribution(axis.grid())
+
+
+def distributions(space: Space) -> dict[str, BaseDistribution]:
+    """The space as Optuna's distributions."""
+    found = {name: _distribution(name, getattr(space, name)) for name in SETTING_NAMES}
+    return found | (
+        {CLIP_ON: CategoricalDistribution([False, True])} if space.clip.continuous and space.clip.off else {}
+    )
+
+
+def _parameters(settings: Settings, space: Space) -> dict[str, Any]:
+    parameters = {name: getattr(settings, name) for name in SETTING_NAMES}
+    if space.clip.continuous and space.clip.off:
+        parameters |= {CLIP_ON: settings.clip is not None, "clip": settings.clip or space.clip.high}
+    return parameters
+
+
+def _settings(parameters: dict[str, Any], space: Space) -> Settings:
+    values = {name: parameters.get(name, getattr(space, name).grid()[-1]) for name in SETTING_NAMES}
+    return Settings(**(values if parameters.get(CLIP_ON, True) else values | {"clip": None}))
+
+
+def suggest_settings(trial: optuna.Trial, space: Space) -> Settings:
+    """Ask a trial for all four settings."""
+    for name, distribution in distributions(space).items():
+        if isinstance(distribution, FloatDistribution):
+            trial.suggest_float(name, distribution.low, distribution.high, log=True)
+        elif isinstance(distribution, CategoricalDistribution):
+            trial.suggest_categorical(name, distribution.choices)
+    return _settings(trial.params, space)
+
+
+def attributes(observation: Observation) -> dict[str, Any]:
+    """The user attributes through which a trial states its outcome."""
+    return {"outcome": observation.outcome.value} | {name: getattr(observation, name) for name in _LOSSES}
+
+
+def trial_value(observation: Observation) -> float:
+    """Optuna fails a trial that is told NaN, so a burst without a final loss is infinitely bad."""
+    return math.inf if observation.final_loss is None else observation.final_loss
+
+
+def finished_trial(observation: Observation, space: Space) -> FrozenTrial:
+    """A burst that ran outside the study, for `study.add_trial`."""
+    return optuna.trial.create_trial(
+        params=_parameters(observation.settings, space),
+        distributions=distributions(space),
+        value=trial_value(observation),
+        user_attrs=attributes(observation),
+    )
+
+
+class SobolSampler(optuna.samplers.BaseSampler):
+    """Spreads trials evenly over a space, whatever their outcomes. Other parameters are drawn at random."""
+
+    def __init__(self, space: Space, *, seed: int = 0) -> None:
+        self._space = space
+        self._proposer = Proposer(space, seed=seed)
+        self._other = optuna.samplers.RandomSampler(seed=seed)
+        self._lock = threading.Lock()
+
+    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        return {name: found for name, found in distributions(self._space).items() if not found.single()}
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        with self._lock:
+            self._update(study, trial.number)
+            parameters = _parameters(self._proposer.propose(trial.number), self._space)
+        return {name: parameters[name] for name in search_space}
+
+    def sample_independent(
+        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
+        return self._other.sample_independent(study, trial, param_name, param_distribution)
+
+    def _update(self, study: optuna.Study, trials: int) -> None:
+        """Learn from the study before a proposal; Sobol points need nothing."""
+
+
+class EdgeSampler(SobolSampler):
+    """Puts trials where the edge between learning and diverging probably is.
+
+    A trial diverged if its user attribute "outcome" says so, or else if its value is infinite. Optuna fails a
+    trial that returns NaN, and failed or pruned trials are left out, so return infinity for a NaN loss.
+    """
+
+    def __init__(self, space: Space, *, seed: int = 0, constant_loss: float | None = None) -> None:
+        super().__init__(space, seed=seed)
+        self._constant_loss = constant_loss
+        self._refit_at = STARTUP_TRIALS
+
+    def _update(self, study: optuna.Study, trials: int) -> None:
+        if trials < self._refit_at:
+            return
+        finished = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.FAIL))
+        observations = self._observations(finished)
+        if len(observations) >= STARTUP_TRIALS:
+            self._proposer.learn(reconcile(observations, constant_loss=self._constant_loss))
+            self._refit_at = trials + max(MIN_REFIT_TRIALS, int(trials * REFIT_GROWTH))
+
+    def _observations(self, trials: Sequence[FrozenTrial]) -> list[Observation]:
+        observations = []
+        for trial in trials:
+            stated = trial.user_attrs.get("outcome")
+            if stated is None and trial.state is TrialState.FAIL:
+                continue
+            outcome = Outcome(stated or (Outcome.NON_FINITE if finite(trial.values[0]) is None else Outcome.STABLE))
+            losses = {name: trial.user_attrs.get(name) for name in _LOSSES}
+            observations.append(Observation(settings=_settings(trial.params, self._space), outcome=outcome, **losses))
+        return observations

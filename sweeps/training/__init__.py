@@ -1,0 +1,1 @@
+"""Training with TensorFlow. Besides the examples, no other package imports it."""

@@ -1,0 +1,111 @@
+"""Data held in arrays or frames, batched as `fit` batches it: shuffled epochs that end in a short batch."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from sweeps.errors import InputError
+from sweeps.training import batches
+from sweeps.training.batches import Batch, Run
+
+DEFAULT_BATCH_SIZE = 32
+# Enough examples to fit a constant output to, even over hundreds of classes.
+SAMPLE_ROWS = 2048
+SAMPLE_BYTES = 32 * 2**20
+MIN_SAMPLE_ROWS = 64
+# Starting an epoch costs `fit` as much as dozens of small steps, so shorter epochs reach it as one sequence.
+SHORT_EPOCH_STEPS = 100
+
+
+def sample_rows(row_bytes: int) -> int:
+    return max(min(SAMPLE_ROWS, SAMPLE_BYTES // row_bytes), MIN_SAMPLE_ROWS)
+
+
+def _whole_lists(nest: Any) -> Any:
+    """Turn lists of plain numbers into arrays, so that they are not taken for lists of inputs."""
+    if isinstance(nest, Mapping):
+        return {key: _whole_lists(value) for key, value in nest.items()}
+    if not isinstance(nest, list | tuple):
+        return nest
+    first = next(iter(tf.nest.flatten(nest[:1])), None)
+    return np.asarray(nest) if np.isscalar(first) else tuple(_whole_lists(item) for item in nest)
+
+
+class ArraySource:
+    shapes_vary = False
+    fixed_batch_size = False
+
+    def __init__(
+        self, data: Batch, *, batch_size: int | None, shuffle: bool, class_weight: Mapping[Any, float] | None
+    ) -> None:
+        given = tuple(_whole_lists(part) for part in data)
+        self._fit = dict(zip(("x", "y", "sample_weight"), given, strict=False))
+        self._fit |= {"shuffle": shuffle, "class_weight": class_weight}
+        self._shuffle = shuffle
+        arrays = batches.each(batches.as_array, given)
+        lengths = [len(array) if array.ndim else 0 for array in batches.leaves(arrays)]
+        if len(set(lengths)) != 1 or not lengths[0]:
+            raise InputError(f"The data's arrays have {lengths} rows. Give each the same number of rows, at least one.")
+        self.arrays: Batch = batches.with_class_weights(arrays, class_weight)
+        self.rows: int | None = lengths[0]
+        self._rows = lengths[0]
+        self.own_batch_size = batch_size or DEFAULT_BATCH_SIZE
+        first = self.take(np.arange(1))
+        self.spec = batches.spec_of([first])
+        self._row_bytes = batches.row_bytes(first)
+
+    def take(self, rows: Any) -> Batch:
+        """These rows, as the model gets them. Only they are read, so a memory-mapped file stays on disk."""
+        try:
+            taken: Batch = batches.each(
+                lambda a: batches.trainable_dtype(np.take(a, rows, axis=0) if a.flags.c_contiguous else a[rows]),
+                self.arrays,
+            )
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"The data holds values that are not numbers ({error}). Encode or drop those columns."
+            ) from None
+        return taken
+
+    def sample(self) -> list[Batch]:
+        rows = np.random.default_rng(0).choice(self._rows, min(sample_rows(self._row_bytes), self._rows), replace=False)
+        return [self.take(rows)]
+
+    def order(self, batch_size: int, steps: int, seed: int) -> list[Any]:
+        """The rows of each step."""
+        random = np.random.default_rng(seed)
+        needed = min(steps * batch_size, self._rows)
+
+        def epochs() -> Iterator[Any]:
+            while True:
+                rows = random.choice(self._rows, needed, replace=False) if self._shuffle else np.arange(needed)
+                yield from (rows[start : start + batch_size] for start in range(0, needed, batch_size))
+
+        return list(itertools.islice(epochs(), steps))
+
+    def runs(self, batch_size: int, steps: int, seed: int, *, pad: bool) -> Iterator[Run]:
+        batch_size = min(batch_size, self._rows)
+        window = batches.chunk_steps(steps, batch_size * self._row_bytes)
+        short_batches = math.ceil(window / math.ceil(self._rows / batch_size))
+        return batches.grouped(
+            self.order(batch_size, steps, seed),
+            window=window,
+            shape=len,
+            stack=lambda rows: self.take(np.array(rows)),
+            length=lambda rows: (window if len(rows[0]) == batch_size else short_batches) if pad else len(rows),
+        )
+
+    def position(self, batch_size: int) -> int:
+        return 0
+
+    def seek(self, batch_size: int, position: int) -> None:
+        """The seed alone decides the order of arrays."""
+
+    def fit_arguments(self, batch_size: int, steps: int, seed: int) -> dict[str, Any]:
+        if self._rows < SHORT_EPOCH_STEPS * batch_size:
+            return {"x": (self.take(rows) for rows in self.order(batch_size, steps, seed)), "shuffle": False}
+        return self._fit | {"batch_size": batch_size}

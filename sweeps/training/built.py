@@ -1,0 +1,162 @@
+"""Call the user's `build`, check what it returned, and bring the model to where `fit` would start."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from sweeps.errors import InputError
+from sweeps.training import batches, internals
+from sweeps.training.arrays import ArraySource
+from sweeps.training.batches import Batch
+from sweeps.training.initial import Origins
+from sweeps.training.streams import StreamSource, is_stream
+from sweeps.workload import users_code
+
+Build = Callable[[], Any]
+
+FIT_KEYS = {"x", "y", "sample_weight", "class_weight", "batch_size", "shuffle"}
+# These arguments of `fit` do not change what a step does.
+IGNORED_FIT_KEYS = {"epochs", "verbose", "steps_per_epoch", "validation_data", "validation_steps"}
+OWN_LOOP_HINT = "Sweep it as an own loop: a generator that yields each step's loss (docs/own-model.md, Own loops)."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Built:
+    """A model whose variables all exist, its data, and where each weight's first values came from."""
+
+    model: keras.Model
+    source: ArraySource | StreamSource
+    origins: Origins
+    example: Batch  # a small batch, as tensors
+
+
+def build_workload(build: Build, *, seed: int, like: Built | None = None, with_optimizer: bool = True) -> Built:
+    """Build under a seed. Given an earlier build, it checks that nothing is shared, and skips the data's survey."""
+    name = getattr(build, "__name__", "build")
+    origins = Origins()
+    with origins.recording():
+        keras.utils.set_random_seed(seed)
+        model, arguments = _call(build, name)
+        _check_model(model, like, name)
+        with users_code("Reading the data"):
+            source = _source(arguments, model, reopen=lambda: _call(build, name)[1]["x"])
+            if isinstance(source, StreamSource):
+                source.like(like.source) if like and isinstance(like.source, StreamSource) else source.survey()
+            example = like.example if like else batches.each(tf.constant, batches.cut(source.sample()[0], slice(2)))
+        with users_code("Calling the model on its data"):
+            create_weights(model, example)
+            if with_optimizer:
+                _create_optimizer_state(model, example)
+    if not model.trainable_weights:
+        raise InputError("The model has no trainable weights. Unfreeze the layers that should learn.")
+    return Built(model=model, source=source, origins=origins, example=example)
+
+
+def create_weights(model: keras.Model, example: Batch) -> None:
+    """Create the weights of layers that wait for their first input."""
+    if all(layer.built for layer in internals.all_layers(model)):
+        return
+    if has_own_step(model):
+        # A model that only has a `train_step` cannot be called; tracing that step creates its weights.
+        with contextlib.suppress(NotImplementedError, ValueError):
+            internals.forward(model, example[0], training=False)
+        if not all(layer.built for layer in internals.all_layers(model)[1:]):
+            tf.function(model.train_step, autograph=False).get_concrete_function(example)
+    else:
+        internals.forward(model, example[0], training=False)
+
+
+def has_own_step(model: keras.Model) -> bool:
+    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+
+
+def _create_optimizer_state(model: keras.Model, example: Batch) -> None:
+    if has_own_step(model):
+        tf.function(model.train_step, autograph=False).get_concrete_function(example)
+    else:
+        internals.build_for(model, example)
+
+
+def _call(build: Build, name: str) -> tuple[keras.Model, dict[str, Any]]:
+    try:
+        inspect.signature(build).bind()
+    except TypeError as error:
+        raise InputError(f"`{name}` must work without arguments ({error}). Give its parameters defaults.") from None
+    with users_code(f"`{name}`"):
+        returned = build()
+    if not (isinstance(returned, tuple | list) and len(returned) in (2, 3) and isinstance(returned[0], keras.Model)):
+        kinds = [type(item).__name__ for item in (returned if isinstance(returned, tuple | list) else [returned])]
+        raise InputError(
+            f"`{name}` must return (compiled Keras 3 model, data), such as `return model, (x, y)`; "
+            f"it returned {', '.join(kinds)}."
+        )
+    model, data, *more = returned
+    if more and not isinstance(more[0], Mapping):
+        raise InputError(f"`{name}` returned three things. Put the arrays in one tuple: `return model, (x, y)`.")
+    if isinstance(data, Mapping) and "x" in data:
+        arguments = dict(data)
+    elif isinstance(data, tuple | list) and 1 <= len(data) <= 3:
+        arguments = dict(zip(("x", "y", "sample_weight"), data, strict=False))
+    else:
+        arguments = {"x": data}
+    arguments |= more[0] if more else {}
+    if unknown := sorted(arguments.keys() - FIT_KEYS - IGNORED_FIT_KEYS):
+        raise InputError(
+            f"`{name}` returned {', '.join(unknown)} among the arguments of `fit`, and a sweep takes only "
+            f"{', '.join(sorted(FIT_KEYS))}. Leave the others out; named inputs go in a tuple: `({{...}}, y)`."
+        )
+    return model, arguments
+
+
+def _check_model(model: keras.Model, earlier: Built | None, name: str) -> None:
+    if keras.config.backend() != "tensorflow":
+        raise InputError(
+            f"Keras runs on {keras.config.backend()} here. Set KERAS_BACKEND=tensorflow. Or: {OWN_LOOP_HINT}"
+        )
+    if model.distribute_strategy is not tf.distribute.get_strategy() or tf.distribute.has_strategy():
+        raise InputError(f"The model is under `tf.distribute`, and a burst runs on one device. {OWN_LOOP_HINT}")
+    held = [item for layer in internals.all_layers(model) for value in vars(layer).values() for item in _items(value)]
+    optimizers = {id(item) for item in held if isinstance(item, keras.optimizers.Optimizer)}
+    own = {id(item) for value in vars(model).values() for item in _items(value)} & optimizers
+    several = isinstance(getattr(model, "optimizer", None), keras.optimizers.MultiOptimizer)
+    if several or len(optimizers if has_own_step(model) else own) > 1:
+        raise InputError(
+            f"The model has several optimizers, so `learning_rate` could mean any of theirs. {OWN_LOOP_HINT}"
+        )
+    if not model.compiled or model.optimizer is None:
+        raise InputError(f"The model is not compiled. Call `model.compile(optimizer, loss)` in `{name}`.")
+    if earlier is not None:
+        before = {id(item) for item in (*earlier.model.trainable_weights, internals.inner_optimizer(earlier.model))}
+        if any(id(item) in before for item in (*model.trainable_weights, internals.inner_optimizer(model))):
+            raise InputError(
+                f"Two calls of `{name}` share trainable weights or an optimizer, so runs would not start afresh. "
+                f"Create the model and its optimizer inside `{name}`."
+            )
+
+
+def _items(value: Any) -> list[Any]:
+    return (
+        list(value.values()) if isinstance(value, dict) else list(value) if isinstance(value, list | tuple) else [value]
+    )
+
+
+def _source(arguments: dict[str, Any], model: keras.Model, *, reopen: Callable[[], Any]) -> ArraySource | StreamSource:
+    x, y, weights = (arguments.get(key) for key in ("x", "y", "sample_weight"))
+    options = {
+        "batch_size": arguments.get("batch_size"),
+        "shuffle": bool(arguments.get("shuffle", True)),
+        "class_weight": arguments.get("class_weight"),
+    }
+    if is_stream(x) or callable(x):
+        if y is not None or weights is not None:
+            raise InputError("A dataset holds its own targets. Return it alone, as `return model, dataset`.")
+        return StreamSource(x, model, reopen=reopen, **options)  # type: ignore[arg-type]
+    if x is None or isinstance(x, str | int | float):
+        raise InputError(f"The data is {x!r}. Return what `fit` takes: `(x, y)`, a `tf.data.Dataset` or a `PyDataset`.")
+    data = (x, y, weights) if weights is not None else (x, y) if y is not None else (x,)
+    return ArraySource(data, **options)  # type: ignore[arg-type]

@@ -1,0 +1,73 @@
+"""Gradient clipping whose threshold is a tensor, and the gradient norm of each step.
+
+Keras bakes its thresholds into the traced step. The formulas here are Keras's own, including how each
+treats the sparse gradients of an embedding.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from stability.space import ClipMode
+from sweeps.tasks import CLIP_ATTRIBUTES
+from sweeps.training import internals
+
+# Stands for the norm on a step that made no update.
+NO_UPDATE = -1.0
+
+
+def own_clipping(optimizer: Any) -> tuple[ClipMode, float | None]:
+    """The mode and threshold that the optimizer was given."""
+    for mode, attribute in CLIP_ATTRIBUTES.items():
+        if threshold := getattr(optimizer, attribute):
+            return mode, float(threshold)
+    return "global_norm", None
+
+
+def set_clipping(optimizer: Any, mode: ClipMode, threshold: float | None) -> None:
+    """Set Keras's own clipping. It takes effect only if the step is traced afterwards."""
+    for other, attribute in CLIP_ATTRIBUTES.items():
+        setattr(optimizer, attribute, threshold if other == mode else None)
+
+
+def _values(gradient: Any) -> tf.Tensor:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+class Clipper:
+    """Takes over an optimizer's clipping. After a step, `measured` holds (global norm, the size that is clipped)."""
+
+    def __init__(self, optimizer: Any, mode: ClipMode) -> None:
+        self.threshold = tf.Variable(float("inf"))
+        self.measured = tf.Variable([NO_UPDATE, NO_UPDATE])
+        self.was_called = False
+        # Keras's global clipping makes sparse gradients dense, which changes Adam's update of repeated rows.
+        # So a model that has them is traced twice, with `densify` on and off.
+        self.sparse = False
+        self.densify = True
+        self._mode = mode
+        set_clipping(optimizer, mode, None)
+        internals.before_clipping(optimizer, self._clip)
+
+    def _clip(self, gradients: list[Any]) -> list[Any]:
+        self.was_called = True
+        squares = [tf.cast(tf.reduce_sum(tf.square(_values(g))), tf.float32) for g in gradients]
+        norm = tf.sqrt(tf.add_n(squares))
+        threshold = self.threshold.read_value()
+        if self._mode == "value":
+            size = tf.reduce_max([tf.cast(tf.reduce_max(tf.abs(_values(g))), tf.float32) for g in gradients])
+            limits = [tf.cast(threshold, g.dtype) for g in gradients]
+            clipped = [tf.clip_by_value(_values(g), -limit, limit) for g, limit in zip(gradients, limits, strict=True)]
+        else:
+            norms = [norm] * len(gradients) if self._mode == "global_norm" else [tf.sqrt(square) for square in squares]
+            size = norm if self._mode == "global_norm" else tf.reduce_max(norms)
+            if self._mode == "global_norm" and any(isinstance(g, tf.IndexedSlices) for g in gradients):
+                self.sparse = True
+                gradients = [tf.convert_to_tensor(g) if self.densify else g for g in gradients]
+            scales = [tf.minimum(threshold / own, 1.0) for own in norms]
+            clipped = [_values(g) * tf.cast(scale, g.dtype) for g, scale in zip(gradients, scales, strict=True)]
+        self.measured.assign(tf.stack([norm, size]))
+        return [
+            tf.IndexedSlices(values, g.indices, g.dense_shape) if isinstance(g, tf.IndexedSlices) else values
+            for g, values in zip(gradients, clipped, strict=True)
+        ]

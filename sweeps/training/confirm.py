@@ -1,0 +1,57 @@
+"""A confirmation run: a new model from `build`, the settings applied, and plain `model.fit`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from stability import Trace
+from sweeps.tasks import Burst
+from sweeps.training.built import Built
+from sweeps.training.clipping import NO_UPDATE
+from sweeps.training.loop import loss_in
+from sweeps.training.probe import Observer, Yardstick
+
+
+class _Recorder(keras.callbacks.Callback):
+    """Keeps each step's own loss, and ends training after `steps` or at a non-finite loss."""
+
+    def __init__(self, steps: int, at_end: Callable[[list[float]], None]) -> None:
+        super().__init__()
+        self._steps, self._at_end = steps, at_end
+        self._losses: list[float] = []
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._reset_metrics = tf.function(self.model.reset_metrics, autograph=False).get_concrete_function()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._losses.append(float(np.mean(loss_in(logs))))
+        self._reset_metrics()
+        if len(self._losses) == self._steps or not math.isfinite(self._losses[-1]):
+            self.model.stop_training = True
+            self._at_end(self._losses)  # now, before `fit` replaces the weights with their moving average
+
+
+def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None) -> Trace:
+    """Train a model that already has the burst's settings."""
+    model, batch_size = built.model, burst.settings.batch_size
+    start = Observer(built, yardstick).measure()
+    first = [tf.identity(weight.value) for weight in model.trainable_weights]
+    traces = []
+
+    def at_end(losses: list[float]) -> None:
+        record = np.column_stack([losses, np.full((len(losses), 2), NO_UPDATE)])
+        trace = Observer(built, yardstick).trace(record, first=first, start=start, batch_size=batch_size, clip=None)
+        traces.append(replace(trace, gradient_norms=np.empty(0), skipped_steps=0))  # `fit` shows no gradients
+
+    model.steps_per_execution = 1
+    recorder = _Recorder(burst.steps, at_end)
+    data = built.source.fit_arguments(batch_size, burst.steps, burst.seed)
+    model.fit(**data, epochs=burst.steps, verbose=0, callbacks=[recorder])
+    if not traces:
+        raise RuntimeError(f"`fit` ended before {burst.steps} steps: the data ran out, or the model stopped training.")
+    return traces[0]

@@ -1,0 +1,113 @@
+"""Learning-rate schedules: find the peak, move it, and make sure that a short run reaches it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from sweeps.errors import InputError
+from sweeps.training import internals
+
+# The peak is sought over this many steps, which no training run exceeds.
+LAST_STEP = 10**8
+# A step within this share of the highest rate is the peak, so a repeating schedule's first one counts.
+PEAK_TOLERANCE = 1e-3
+# A run spends at most this share of its steps warming up. Judging inside the warm-up overstates the limit.
+WARMUP_SHARE = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peak:
+    rate: float
+    step: int
+
+    def warmup_within(self, steps: int) -> int:
+        """The step at which a run of `steps` reaches the peak."""
+        return min(self.step, int(steps * WARMUP_SHARE))
+
+
+def schedule_of(optimizer: Any) -> Any | None:
+    """The optimizer's schedule; None for a constant rate."""
+    rate = internals.given_rate(optimizer)
+    if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        return rate
+    if callable(rate):
+        raise InputError(
+            "The learning rate is a plain function, so its peak is unknown. Give a number or a `LearningRateSchedule`."
+        )
+    return None
+
+
+def find_peak(schedule: Any) -> Peak:
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)], autograph=False)
+    def rates(steps: tf.Tensor) -> tf.Tensor:
+        return tf.map_fn(lambda step: tf.cast(schedule(step), tf.float64), steps, fn_output_signature=tf.float64)
+
+    steps = np.unique(np.geomspace(1, LAST_STEP, 1500).astype(np.int64)) - 1
+    for _ in range(3):
+        values = np.nan_to_num(rates(steps).numpy(), nan=0.0)
+        rises = np.flatnonzero(np.diff(values, prepend=-1) > 0)
+        tops = rises[values[rises] >= np.append(values, -1)[rises + 1]]
+        near = [np.linspace(steps[max(top - 1, 0)], steps[min(top + 1, len(steps) - 1)], 65) for top in tops[:16]]
+        searched, steps = steps, np.unique(np.concatenate([steps, *near]).astype(np.int64))
+    step = int(searched[np.argmax(values >= values.max() * (1 - PEAK_TOLERANCE))])
+    if not 0 < values.max() < np.inf or step > LAST_STEP // 2:
+        raise InputError("The learning-rate schedule has no finite, positive peak to sweep. Cap it, or give a number.")
+    return Peak(rate=float(f"{values.max():.6g}"), step=step)
+
+
+@keras.saving.register_keras_serializable(package="stability_sweep")
+class ScaledSchedule(keras.optimizers.schedules.LearningRateSchedule):
+    """A schedule times `factor`, whose first `warmup` steps are compressed into `compressed` steps."""
+
+    def __init__(self, schedule: Any, factor: Any, warmup: int = 0, compressed: Any = 0) -> None:
+        self.schedule, self.factor, self.warmup, self.compressed = schedule, factor, warmup, compressed
+
+    def __call__(self, step: Any) -> tf.Tensor:
+        if self.warmup:
+            now, compressed = tf.cast(step, tf.int64), tf.cast(self.compressed, tf.int64)
+            sped_up = now * self.warmup // tf.maximum(compressed, 1)
+            step = tf.cast(
+                tf.where(now < compressed, sped_up, now - compressed + self.warmup),
+                tf.convert_to_tensor(step).dtype,
+            )
+        rate = tf.convert_to_tensor(self.schedule(step))
+        return rate * tf.cast(self.factor, rate.dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        schedule = keras.optimizers.schedules.serialize(self.schedule)
+        return {
+            "schedule": schedule,
+            "factor": self.factor,
+            "warmup": self.warmup,
+            "compressed": self.compressed,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "ScaledSchedule":
+        return cls(**(config | {"schedule": keras.optimizers.schedules.deserialize(config["schedule"])}))
+
+
+class RateControl:
+    """Sets the rate of an optimizer whose step is already traced."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        schedule = schedule_of(optimizer)
+        self.peak = None if schedule is None else find_peak(schedule)
+        if self.peak is None:
+            self.own = float(f"{float(optimizer.learning_rate.numpy()):.6g}")
+        else:
+            self.own = self.peak.rate
+            self._factor = tf.Variable(1.0, dtype=tf.float64)
+            self._compressed = tf.Variable(0, dtype=tf.int64)
+            optimizer.learning_rate = ScaledSchedule(schedule, self._factor, self.peak.step, self._compressed)
+
+    def set(self, rate: float, steps: int) -> None:
+        if self.peak is None:
+            self._optimizer.learning_rate = float(rate)
+        else:
+            self._factor.assign(rate / self.peak.rate)
+            self._compressed.assign(self.peak.warmup_within(steps))

@@ -1,0 +1,253 @@
+"""Data that is read in order and never held whole: `tf.data`, `PyDataset`, generators, functions of batch size.
+
+A worker keeps one reader open, and each burst takes the stretch that follows the last one's. So shuffle
+buffers fill once, and bursts spread over the whole stream. The position is recorded for `replay`.
+"""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from sweeps.errors import InputError
+from sweeps.training import batches, internals
+from sweeps.training.arrays import DEFAULT_BATCH_SIZE, sample_rows
+from sweeps.training.batches import Batch, Run
+
+# An unbatched dataset is read this many examples at a time, and cut to size afterwards.
+READ_SIZE = 64
+# The sample is spread over this many times its own size, in case the stream is sorted, but over few batches.
+SAMPLE_REACH, MAX_SAMPLE_READS = 16, 1024
+FUNCTION_HINT = (
+    "Return a function of the batch size as the data: `return model, lambda batch_size: make_data(batch_size)`"
+)
+
+
+def is_stream(data: Any) -> bool:
+    return isinstance(data, tf.data.Dataset | keras.utils.PyDataset | Iterator)
+
+
+def is_batched(dataset: tf.data.Dataset, model: keras.Model) -> bool:
+    """Whether the dataset's elements are batches, from their shapes, the model's inputs or how it was made."""
+    specs = batches.leaves(dataset.element_spec)
+    if any(spec.shape.rank == 0 for spec in specs):
+        return False
+    x = batches.leaves(dataset.element_spec[0] if isinstance(dataset.element_spec, tuple) else dataset.element_spec)
+    inputs = getattr(model, "inputs", None) if hasattr(model, "inputs") else None
+    if inputs and all(spec.shape.rank is not None for spec in x):
+        missing = sum(len(tensor.shape) for tensor in inputs) - sum(spec.shape.rank for spec in x)
+        if missing == 0 or (missing == len(x) and not internals.is_batched(dataset)):
+            return missing == 0
+    leading = {spec.shape[0] if spec.shape.rank else None for spec in specs}
+    if internals.is_batched(dataset):
+        return True
+    if len(leading) > 1:
+        return False
+    raise InputError(
+        f"Cannot tell whether the dataset's elements ({', '.join(str(spec.shape) for spec in specs)}) are batches "
+        f"or single examples. Call `.batch(32)` on single examples. For batches: {FUNCTION_HINT}."
+    )
+
+
+class Reader:
+    """Reads a stream's batches as NumPy arrays, epoch after epoch."""
+
+    def __init__(
+        self, data: Any, *, reopen: Callable[[], Any], shuffle: bool, class_weight: Mapping[Any, float] | None
+    ) -> None:
+        self.position = 0
+        self._data, self._reopen, self._shuffle, self._class_weight = data, reopen, shuffle, class_weight
+        self._epochs = 0
+        self._epoch: Iterator[Any] | None = None
+
+    def read(self) -> Batch | None:
+        """The next batch, or None once at the end of each epoch."""
+        starting = self._epoch is None
+        if self._epoch is None:
+            self._epoch = self._start()
+        try:
+            item = next(self._epoch, None)
+        except Exception:
+            self._epoch = None
+            raise
+        self.position += 1
+        if item is None:
+            self._epoch = None
+            if starting:
+                raise InputError("The data yields no batch. Check its paths and filters, and `drop_remainder`.")
+            return None
+        parts = tuple(item) if isinstance(item, tuple) else (item,)
+        batch = batches.each(lambda part: batches.trainable_dtype(batches.as_array(part)), parts)
+        return batches.with_class_weights(batch, self._class_weight)
+
+    def _start(self) -> Iterator[Any]:
+        self._epochs += 1
+        if isinstance(self._data, keras.utils.PyDataset):
+            return self._py_dataset_epoch()
+        if isinstance(self._data, Iterator) and self._epochs > 1:
+            self._data = self._reopen()  # a generator runs once
+        epoch: Iterator[Any] = iter(self._data)
+        return epoch
+
+    def _py_dataset_epoch(self) -> Iterator[Any]:
+        self._data.on_epoch_begin()
+        count = self._data.num_batches
+        order = list(range(count or 0))
+        if self._shuffle:
+            random.Random(self._epochs).shuffle(order)
+        for index in itertools.count() if count is None else order:
+            yield self._data[index]
+        self._data.on_epoch_end()
+
+
+def recut(reader: Reader, batch_size: int | None, *, drop_remainder: bool = False) -> Iterator[Batch]:
+    """Endless batches of `batch_size` rows (None: as they come), each epoch ending in a short one."""
+    held: list[Batch] = []
+    while True:
+        batch = reader.read()
+        if batch_size is None:
+            yield from [] if batch is None else [batch]
+            continue
+        if batch is not None:
+            held.append(batch)
+        count = sum(map(batches.size, held))
+        if not held or (batch is not None and count < batch_size):
+            continue
+        try:
+            joined = batches.join(held)
+        except ValueError:
+            raise InputError(
+                f"The data's batches differ in shape, so they cannot be cut anew. {FUNCTION_HINT}."
+            ) from None
+        whole = count - count % batch_size
+        yield from (batches.cut(joined, slice(start, start + batch_size)) for start in range(0, whole, batch_size))
+        held = [batches.cut(joined, slice(whole, None))] if whole < count else []
+        if batch is None and held and not drop_remainder:
+            yield held.pop()
+        elif batch is None:
+            held = []
+
+
+class StreamSource:
+    """A stream, or (`by_size`) a function that makes one for each batch size."""
+
+    rows: int | None = None
+
+    def __init__(
+        self,
+        data: Any,
+        model: keras.Model,
+        *,
+        reopen: Callable[[], Any],
+        batch_size: int | None,
+        shuffle: bool,
+        class_weight: Mapping[Any, float] | None,
+    ) -> None:
+        self._data, self._reopen, self._shuffle, self._class_weight = data, reopen, shuffle, class_weight
+        self._by_size = not is_stream(data)
+        self._unbatched = isinstance(data, tf.data.Dataset) and not is_batched(data, model)
+        self._readers: dict[int | None, Reader] = {}
+        self._sample: list[Batch] = []
+        self._declared: Any = None
+        self._drop_remainder = False
+        self.own_batch_size = batch_size or DEFAULT_BATCH_SIZE
+        self.shapes_vary = self.fixed_batch_size = False
+        self.spec: Batch = ()
+
+    def survey(self) -> None:
+        """Read the stream's start, to learn its batch size and shapes and to keep a sample."""
+        reader = self.reader(self.own_batch_size)
+        first = reader.read() or ()
+        if not self._by_size and not self._unbatched:
+            self.own_batch_size = batches.size(first)
+        keep = max(sample_rows(batches.row_bytes(first)) // batches.size(first), 2)
+        self._sample, chooser = [first], random.Random(0)
+        for seen in range(1, min(keep * SAMPLE_REACH, MAX_SAMPLE_READS)):
+            if (batch := reader.read()) is None:
+                break
+            if len(self._sample) < keep:
+                self._sample.append(batch)
+            elif (slot := chooser.randrange(seen + 1)) < keep:
+                self._sample[slot] = batch
+        chooser.shuffle(self._sample)
+        self.spec = batches.spec_of(self._sample)
+        self.shapes_vary = any(None in spec.shape[1:] for spec in batches.leaves(self.spec))
+        self.fixed_batch_size = self.shapes_vary and not self._by_size
+        declared = batches.leaves(self._declared)
+        self._drop_remainder = bool(declared) and all(spec.shape.rank and spec.shape[0] for spec in declared)
+
+    def reader(self, batch_size: int) -> Reader:
+        key = batch_size if self._by_size else None
+        if key not in self._readers:
+            if self._by_size:
+                keras.utils.set_random_seed(batch_size)  # the same order, whenever this size is first needed
+            data = self._made(batch_size) if self._by_size else self._data
+            data = data.batch(READ_SIZE) if self._unbatched else data
+            self._declared = getattr(data, "element_spec", None)
+            reopen = (lambda: self._made(batch_size)) if self._by_size else self._reopen
+            self._readers[key] = Reader(data, reopen=reopen, shuffle=self._shuffle, class_weight=self._class_weight)
+        return self._readers[key]
+
+    def batches(self, batch_size: int) -> Iterator[Batch]:
+        as_they_come = self._by_size or self.fixed_batch_size
+        return recut(self.reader(batch_size), None if as_they_come else batch_size, drop_remainder=self._drop_remainder)
+
+    def sample(self) -> list[Batch]:
+        return self._sample if self.shapes_vary else [batches.join(self._sample)]
+
+    def runs(self, batch_size: int, steps: int, seed: int, *, pad: bool) -> Iterator[Run]:
+        window = batches.chunk_steps(steps, batch_size * batches.row_bytes(self._sample[0]))
+
+        def length(alike: list[Batch]) -> int:
+            usual = batches.size(alike[0]) == batch_size and not self.shapes_vary
+            return len(alike) if not pad else window if usual else 1 << (len(alike) - 1).bit_length()
+
+        return batches.grouped(
+            itertools.islice(self.batches(batch_size), steps),
+            window=window,
+            shape=lambda batch: tuple(array.shape for array in batches.leaves(batch)),
+            stack=lambda alike: batches.each(lambda *parts: np.stack(parts), *alike),
+            length=length,
+        )
+
+    def position(self, batch_size: int) -> int:
+        return self.reader(batch_size).position
+
+    def seek(self, batch_size: int, position: int) -> None:
+        reader = self.reader(batch_size)
+        while reader.position < position:
+            reader.read()
+
+    def fit_arguments(self, batch_size: int, steps: int, seed: int) -> dict[str, Any]:
+        if self._by_size:
+            data = self._made(batch_size)
+        elif self._unbatched:
+            data = self._data.batch(batch_size)
+        elif batch_size == self.own_batch_size:
+            data = self._data
+        elif isinstance(self._data, tf.data.Dataset):
+            data = self._data.unbatch().batch(batch_size, drop_remainder=self._drop_remainder)
+        else:
+            data = None
+        if data is None or isinstance(data, Iterator):
+            return {"x": self.batches(batch_size), "shuffle": False}
+        return {"x": data, "shuffle": self._shuffle, "class_weight": self._class_weight}
+
+    def like(self, surveyed: "StreamSource") -> None:
+        """Take over what a survey of the same workload found, without reading from this stream."""
+        self.own_batch_size, self._drop_remainder = surveyed.own_batch_size, surveyed._drop_remainder
+        self.shapes_vary, self.fixed_batch_size = surveyed.shapes_vary, surveyed.fixed_batch_size
+        self.spec, self._sample = surveyed.spec, surveyed._sample
+
+    def _made(self, batch_size: int) -> Any:
+        data = self._data(batch_size)
+        if not is_stream(data):
+            raise InputError(
+                f"The function of the batch size returned a {type(data).__name__}. "
+                "Return a batched `tf.data.Dataset`, a `PyDataset` or a generator of batches."
+            )
+        return data

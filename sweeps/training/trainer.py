@@ -1,0 +1,114 @@
+"""A Keras workload in a worker: built and traced once, then reset for each burst."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import keras
+import tensorflow as tf
+
+from stability import Settings, Trace
+from stability.diagnosis import Diagnosis
+from stability.space import ClipMode
+from sweeps.config import Config
+from sweeps.tasks import Burst, Diagnose, Mode, Profile
+from sweeps.training import internals
+from sweeps.training.apply import apply_settings
+from sweeps.training.batches import Run
+from sweeps.training.built import Build, build_workload
+from sweeps.training.checks import diagnose_model
+from sweeps.training.clipping import Clipper, own_clipping
+from sweeps.training.confirm import fit_and_trace
+from sweeps.training.initial import Restart, fingerprint, random_weights, redraw, seed_states, select_scaled
+from sweeps.training.inspection import inspect_trainer
+from sweeps.training.loop import Loop
+from sweeps.training.probe import Observer, Yardstick, make_yardstick
+from sweeps.training.schedule import RateControl
+from sweeps.workload import users_code
+
+# Where bracketing starts if the optimizer's own rate is zero, as it is when a callback sets it.
+FALLBACK_RATE = 1e-3
+
+
+class KerasTrainer:
+    def __init__(self, build: Build, config: Config) -> None:
+        self.build, self.config = build, config
+        self.built = build_workload(build, seed=config.seed)
+        model = self.built.model
+        optimizer = internals.inner_optimizer(model)
+
+        initializers = random_weights(model, self.built.origins)
+        self.scaled = select_scaled(model, list(initializers), config.init_weights)
+        self._first_draws = self._draws(model, initializers)
+        self.restart = Restart(model, initializers, self.scaled)
+
+        own_mode, own_clip = own_clipping(optimizer)
+        self.clip_mode: ClipMode = config.clip_mode or own_mode
+        self.clips_today = own_clip is not None
+        self.clipper = Clipper(optimizer, self.clip_mode)
+        with users_code("The learning-rate schedule"):
+            self.rate = RateControl(optimizer)
+        self.own = Settings(
+            learning_rate=self.rate.own or FALLBACK_RATE,
+            batch_size=self.built.source.own_batch_size,
+            clip=own_clip if own_mode == self.clip_mode else None,
+        )
+        self.loop = Loop(model, self.clipper, self.built.source.spec)
+
+    @cached_property
+    def yardstick(self) -> Yardstick | None:
+        self.restart(self.config.seed, 1.0)
+        with users_code("Computing the loss"):
+            return make_yardstick(self.built)
+
+    @cached_property
+    def _observer(self) -> Observer:
+        return Observer(self.built, self.yardstick)
+
+    def inspect(self, workers: int) -> Profile:
+        return inspect_trainer(self, workers)
+
+    def diagnose(self, task: Diagnose) -> Diagnosis:
+        return diagnose_model(self.build, self.built, self.config, task)
+
+    def position(self, burst: Burst) -> int:
+        return self.built.source.position(burst.settings.batch_size)
+
+    def seek(self, burst: Burst, position: int) -> None:
+        self.built.source.seek(burst.settings.batch_size, position)
+
+    def burst(self, burst: Burst) -> Trace:
+        runs = self.built.source.runs(burst.settings.batch_size, burst.steps, burst.seed, pad=burst.mode == "xla")
+        return self.train(runs, settings=burst.settings, seed=burst.seed, steps=burst.steps, mode=burst.mode)
+
+    def train(self, runs: Iterable[Run], *, settings: Settings, seed: int, steps: int, mode: Mode) -> Trace:
+        """One burst on the given batches."""
+        observer = self._observer
+        self.loop.function(mode)
+        if self.loop.uses_global_randomness or mode == "eager":
+            tf.random.set_seed(seed)  # restarts `tf.random`, at the price of instantiating the graph again
+        first = self.restart(seed, settings.init_scale)
+        self.rate.set(settings.learning_rate, steps)
+        start = observer.measure()
+        record = self.loop.train(runs, mode=mode, clip=settings.clip)
+        return observer.trace(record, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip)
+
+    def confirm(self, burst: Burst) -> Trace:
+        yardstick = self.yardstick
+        fresh = build_workload(self.build, seed=burst.seed, like=self.built, with_optimizer=False)
+        initializers = random_weights(fresh.model, fresh.origins)
+        if self._draws(fresh.model, initializers) & self._first_draws:  # `build` fixes its own seed
+            redraw(fresh.model, initializers, burst.seed)
+            keras.utils.set_random_seed(burst.seed)
+        apply_settings(
+            fresh.model,
+            burst.settings,
+            clip_mode=self.clip_mode,
+            scaled=self.scaled,
+            within_steps=burst.steps,
+        )
+        return fit_and_trace(fresh, burst, yardstick)
+
+    @staticmethod
+    def _draws(model: keras.Model, drawn: Iterable[int]) -> set[bytes]:
+        weights = model.weights
+        return {fingerprint(variable.numpy()) for variable in (*(weights[i] for i in drawn), *seed_states(model))}
