@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from stability.boundary import DEFAULT_RISK
 from sweeps.folders import Location, find_folder
 from sweeps.result import Result
 from sweeps.workload import refuse_during_import
@@ -29,3 +30,16 @@ def run(target: "Target", *, out: Location | None = None, progress: bool = True,
 def load(sweep: Location | None = None) -> Result:
     """A finished sweep, by its folder or MLflow run id; by default the latest in ./stability-runs."""
     return Result.load(find_folder(sweep))
+
+
+def confirm(sweep: Location | None = None, *, risk: float = DEFAULT_RISK, **pinned: float | str | None) -> Result:
+    """Confirm a finished sweep's recommendation for these pinned settings with long runs, and save the outcome."""
+    result = load(sweep)
+    recommendation = result.recommend(risk=risk, **pinned)
+    if recommendation is None or recommendation.confirmed:
+        return result
+    from sweeps import sweep as sweeping
+    from sweeps.progress_bar import progress_bar
+
+    with progress_bar() as watcher:
+        return sweeping.confirm(result.folder, risk=risk, pinned=pinned, watcher=watcher)

@@ -3,7 +3,7 @@
 import contextlib
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -41,6 +41,22 @@ def start(
             ledger.note(state="finished", ended=time.time())
             if watcher:
                 watcher(Tick(stage="publish"))
+            publisher.finish()
+    return result
+
+
+def confirm(
+    folder: Path, *, risk: float, pinned: Mapping[str, float | str | None], watcher: Watcher | None = None
+) -> Result:
+    """Confirm another recommendation of a finished sweep."""
+    with Ledger(folder) as ledger:
+        job = stored_job(ledger)
+        config = job.config.model_copy(update={"confirm_seeds": job.config.confirm_seeds or 8})
+        with RayPool(job, folder) as pool, Publisher(folder) as publisher:
+            session = Session(config, ledger, pool, watcher)
+            result = stages.annotate(session, stages.confirm(session, Result.load(folder), risk=risk, **pinned))
+            result.save()
+            write_table(folder, ledger.settled_records())
             publisher.finish()
     return result
 
