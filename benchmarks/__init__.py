@@ -1,0 +1,1 @@
+"""Stability-sweep beside its peers. Run `python -m benchmarks --help`; docs/benchmarks.md has the method."""

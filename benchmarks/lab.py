@@ -1,0 +1,86 @@
+"""Train a workload at given settings, and judge the result without the product's labels or model."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from benchmarks.workloads import STEPS, Workload
+from stability import Observation, Settings
+from sweeps.runner import Runner
+from sweeps.session import raise_failure
+from sweeps.tasks import Burst, Phase
+
+JUDGED_ROWS = 1024
+
+
+class Lab:
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.runner = Runner(workload.job())
+        with self.runner.trainer() as trainer:
+            self.trainer: Any = trainer
+        self.x, self.y = self.trainer.built.source.arrays
+        rows = np.random.default_rng(1).permutation(len(self.y))[:JUDGED_ROWS]
+        self._judged = tf.constant(self.x[rows]), tf.constant(self.y[rows])
+        if self.y.dtype.kind == "f":
+            self._constant_loss = float(np.var(self.y[rows]))
+        else:
+            shares = np.bincount(self.y[rows]) / len(rows)
+            self._constant_loss = float(-shares @ np.log(shares))
+
+    def observe(self, settings: Settings, seed: int) -> Observation:
+        """One burst with the product's outcome, for the peers that need labels."""
+        burst = Burst(number=0, phase=Phase.SEARCH, settings=settings, seed=seed, steps=STEPS, mode=self.workload.mode)
+        reply = self.runner.run(burst)
+        raise_failure(reply)
+        return Observation.of(settings, reply.trace)
+
+    def loss_share(self, settings: Settings, seed: int, steps: int = STEPS) -> float:
+        """Train with the compiled loop, and return the final loss over a constant output's (infinite for NaN)."""
+        trainer, mode = self.trainer, self.workload.mode
+        trainer.restart(seed, settings.init_scale)
+        trainer.rate.set(settings.learning_rate, steps)
+        runs = trainer.built.source.runs(settings.batch_size, steps, seed, pad=mode == "xla")
+        if not np.isfinite(trainer.loop.train(runs, mode=mode, clip=settings.clip)).all():
+            return math.inf
+        return self._share(self._final_loss())
+
+    def plain_keras_share(self, settings: Settings, seed: int, steps: int) -> float:
+        """The same for a new model that is set up and trained with nothing but Keras."""
+        model = plain_model(self.trainer.build, settings, seed, steps_per_execution=100)
+        rows = tf.data.Dataset.range(len(self.y)).shuffle(len(self.y), seed=seed).batch(settings.batch_size).repeat()
+        x, y = tf.constant(self.x), tf.constant(self.y)
+        model.fit(rows.map(lambda i: (tf.gather(x, i), tf.gather(y, i))), steps_per_epoch=steps, verbose=0, shuffle=False)
+        return self._share(self._loss_of(model))
+
+    def _share(self, loss: Any) -> float:
+        return float(loss) / self._constant_loss if math.isfinite(loss) else math.inf
+
+    def _loss_of(self, model: keras.Model) -> Any:
+        """In training mode, so that BatchNorm's lagging averages play no part."""
+        x, y = self._judged
+        return model.compute_loss(x, y, model(x, training=True))
+
+    @cached_property
+    def _final_loss(self) -> Any:
+        return tf.function(lambda: self._loss_of(self.trainer.built.model))
+
+
+def plain_model(build: Any, settings: Settings, seed: int, *, steps_per_execution: int = 1) -> keras.Model:
+    """A new model with the settings, put there as a user would without this project."""
+    keras.utils.set_random_seed(seed)
+    model, _ = build()
+    for weight in model.trainable_weights:
+        if "kernel" in weight.name:
+            weight.assign(weight * settings.init_scale)
+    config = model.optimizer.get_config() | {"global_clipnorm": settings.clip}
+    if isinstance(config["learning_rate"], dict):
+        config["learning_rate"]["config"]["warmup_target"] = settings.learning_rate
+    else:
+        config["learning_rate"] = settings.learning_rate
+    model.compile(type(model.optimizer).from_config(config), model.loss, steps_per_execution=steps_per_execution)
+    return model

@@ -1,0 +1,62 @@
+"""The benchmark's own models. They are small so that brute force is affordable on two cores."""
+
+import gzip
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+# Where Debian's dataset-fashion-mnist package puts the data.
+FASHION_FOLDER = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+FASHION_ROWS = 12_800
+Workload = tuple[keras.Model, tuple[Any, Any]]
+
+
+@cache
+def fashion() -> tuple[Any, Any]:
+    """Fashion-MNIST's first images, averaged down to 14 by 14 pixels."""
+    if not FASHION_FOLDER.is_dir():
+        raise SystemExit(f"No {FASHION_FOLDER}. Install Debian's dataset-fashion-mnist, or set FASHION_MNIST.")
+    with gzip.open(FASHION_FOLDER / "train-images-idx3-ubyte.gz") as file:
+        images = np.frombuffer(file.read(16 + FASHION_ROWS * 784), np.uint8, offset=16)
+    with gzip.open(FASHION_FOLDER / "train-labels-idx1-ubyte.gz") as file:
+        labels = np.frombuffer(file.read(8 + FASHION_ROWS), np.uint8, offset=8)
+    return (images.reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4)) / 255).astype("float32"), labels.astype("int64")
+
+
+def _classifier(inputs: Any, features: Any, optimizer: Any) -> keras.Model:
+    model = keras.Model(inputs, layers.Dense(10)(features))
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def cnn() -> Workload:
+    x, y = fashion()
+    features = inputs = keras.Input((14, 14, 1))
+    for filters in (8, 16):
+        features = layers.Conv2D(filters, 3, strides=2, use_bias=False)(features)
+        features = layers.ReLU()(layers.BatchNormalization()(features))
+    return _classifier(inputs, layers.Flatten()(features), keras.optimizers.SGD(0.01, momentum=0.9)), (x[..., None], y)
+
+
+def rnn() -> Workload:
+    """Reads an image two rows at a time."""
+    x, y = fashion()
+    inputs = keras.Input((7, 28))
+    return _classifier(inputs, layers.SimpleRNN(24)(inputs), keras.optimizers.SGD(0.01)), (x.reshape(-1, 7, 28), y)
+
+
+def transformer() -> Workload:
+    """One post-norm block over an image's quarters, with a linear warm-up and a cosine decay."""
+    x, y = fashion()
+    inputs = keras.Input((4, 49))
+    tokens = layers.EinsumDense("btp,tpd->btd", (4, 16), bias_axes="td")(inputs)
+    tokens = layers.LayerNormalization()(tokens + layers.MultiHeadAttention(2, 8)(tokens, tokens))
+    tokens = layers.LayerNormalization()(tokens + layers.Dense(16)(layers.Dense(32, activation="relu")(tokens)))
+    schedule = keras.optimizers.schedules.CosineDecay(0.0, 4000, warmup_target=1e-3, warmup_steps=50)
+    model = _classifier(inputs, layers.GlobalAveragePooling1D()(tokens), keras.optimizers.Adam(schedule))
+    return model, (x.reshape(-1, 2, 7, 2, 7).transpose(0, 1, 3, 2, 4).reshape(-1, 4, 49), y)

@@ -1,0 +1,95 @@
+"""Reference edges by brute force: a scan of the rate in each of many slices, on seeds that no sweep uses."""
+
+import itertools
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import logit
+from scipy.stats import qmc
+
+from benchmarks.workloads import Workload
+from stability import Settings
+
+if TYPE_CHECKING:
+    from benchmarks.lab import Lab
+
+FOLDER = Path(__file__).with_name("references")
+SLICES = 21
+CUT_OFF = 0.9
+# Three passes, as (rates, seeds at each): the whole range, the transition, and then a few widths around the edge.
+COARSE, MEDIUM, FINE = (15, 2), (11, 3), (13, 8)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """One slice. Its `settings` carry the rate with the lowest loss; rates are None if nothing above that failed."""
+
+    settings: Settings
+    best_share: float  # the final loss there, over a constant output's
+    edge: float | None  # half the runs fail
+    limit: float | None  # 5% fail
+    width: float | None
+
+    def failed(self, rate: float, share: float) -> bool:
+        return math.isinf(share) or (share > CUT_OFF and rate > self.settings.learning_rate)
+
+
+def load(workload: Workload) -> list[Reference]:
+    stored = json.loads((FOLDER / f"{workload.name}.json").read_text())
+    return [_summarize(Settings(learning_rate=1.0, **entry["slice"]), entry["runs"]) for entry in stored["slices"]]
+
+
+def make(lab: "Lab") -> None:
+    space, seeds = lab.workload.space, itertools.count(10**6)
+    slices = []
+    for index, point in enumerate(qmc.LatinHypercube(2, optimization="random-cd", rng=12345).random(SLICES)):
+        settings = space.at([0.5, (index % 3 + 0.5) / 3, *point])
+        runs: list[tuple[float, float | None]] = []
+
+        def scan(low: float, high: float, counts: tuple[int, int], at: Settings = settings, runs: list = runs) -> Reference:
+            for rate in (float(f"{rate:.4g}") for rate in np.geomspace(low, high, counts[0])):
+                for seed in itertools.islice(seeds, counts[1]):
+                    share = lab.loss_share(replace(at, learning_rate=rate), seed)
+                    runs.append((rate, None if math.isinf(share) else float(f"{share:.3g}")))
+            return _summarize(at, runs)
+
+        found = scan(space.learning_rate.low, space.learning_rate.high, COARSE)
+        if found.edge:
+            found = scan(found.edge / 4, found.edge * 4, MEDIUM)
+        if found.edge and found.width:
+            reach = math.exp(min(max(3 * found.width, 0.3), 2.0))
+            scan(found.edge / reach, found.edge * reach, FINE)
+        slices.append({"slice": {name: getattr(settings, name) for name in ("batch_size", "init_scale", "clip")}, "runs": runs})
+    FOLDER.mkdir(exist_ok=True)
+    stored = {
+        "command": f"python -m benchmarks references --workload {lab.workload.name}",
+        "runs": "[learning rate, final loss over a constant output's or null where not finite]",
+        "slices": slices,
+    }
+    (FOLDER / f"{lab.workload.name}.json").write_text(json.dumps(stored, separators=(",", ":")) + "\n")
+
+
+def _summarize(settings: Settings, runs: list) -> Reference:
+    """Fit one logistic curve in the log rate to a slice's failures."""
+    rates = np.array([rate for rate, _ in runs])
+    shares = np.array([math.inf if share is None else share for _, share in runs])
+    means = {rate: float(shares[rates == rate].mean()) for rate in np.unique(rates)}
+    best = min(means, key=lambda rate: means[rate])
+    failed = np.isinf(shares) | ((shares > CUT_OFF) & (rates > best))
+    found = Reference(replace(settings, learning_rate=float(best)), means[best], None, None, None)
+    if not failed.any():
+        return found
+    x, signs = np.log(rates), np.where(failed, 1, -1)
+
+    def surprise(point: np.ndarray) -> float:
+        # The last term only keeps the width above zero where outcomes separate perfectly.
+        return float(np.logaddexp(0, -signs * (x - point[0]) / np.exp(point[1])).sum() + 0.05 * (point[1] + 1.5) ** 2)
+
+    centre, log_width = minimize(surprise, [np.quantile(x, 1 - failed.mean()), -1.0], method="Nelder-Mead").x
+    width = math.exp(log_width)
+    return replace(found, edge=math.exp(centre), limit=math.exp(centre + width * logit(0.05)), width=width)

@@ -1,0 +1,45 @@
+"""The workloads, and the ranges that every method gets."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stability import Axis, Space
+from sweeps.config import Job, load_job
+from sweeps.tasks import Mode
+
+MODELS = Path(__file__).with_name("models.py")
+STEPS = 200
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    target: str
+    rates: tuple[float, float]
+    mode: Mode = "xla"
+    held_out: bool = False  # never used to choose a constant or a design
+
+    @property
+    def space(self) -> Space:
+        return Space(
+            learning_rate=Axis.between(*self.rates),
+            batch_size=Axis.of(8, 32, 128),
+            init_scale=Axis.between(0.25, 4.0),
+            clip=Axis.between(0.1, 10.0, off=True),
+        )
+
+    def job(self, **config: Any) -> Job:
+        return load_job(self.target, {"space": vars(self.space), "jit": self.mode, "steps": STEPS} | config)
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("digits", "digits", (1e-5, 1e2)),
+        Workload("diabetes", "diabetes", (1e-5, 1e2)),
+        Workload("rnn", f"{MODELS}:rnn", (1e-4, 1e3)),
+        Workload("cnn", f"{MODELS}:cnn", (1e-4, 1e3)),
+        Workload("transformer", f"{MODELS}:transformer", (1e-5, 1e2), held_out=True),
+    )
+}

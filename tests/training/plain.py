@@ -1,0 +1,75 @@
+"""The other side of the comparisons: plain Keras, given a burst's first weights and its batches."""
+
+import keras
+import numpy as np
+
+from sweeps.config import Config
+from sweeps.tasks import Burst, Phase
+from sweeps.training.trainer import KerasTrainer
+
+ATTRIBUTES = {"global_norm": "global_clipnorm", "norm": "clipnorm", "value": "clipvalue"}
+
+
+def trainer_for(build, **config):
+    return KerasTrainer(build, Config(workload="test", **config))
+
+
+class Losses(keras.callbacks.Callback):
+    """Each step's own loss, and the first variables put in place."""
+
+    def __init__(self, steps, first=None):
+        super().__init__()
+        self.steps, self.first, self.losses = steps, first, []
+
+    def on_train_begin(self, logs=None):
+        for variable, value in zip(self.model.variables, self.first, strict=True) if self.first else ():
+            variable.assign(value)
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.losses.append(float(logs.get("loss", logs.get("total_loss"))))
+        self.model.reset_metrics()
+        self.model.stop_training = len(self.losses) == self.steps
+
+
+def first_variables(trainer, seed, init_scale):
+    trainer.restart(seed, init_scale)
+    return [variable.numpy() for variable in trainer.built.model.variables]
+
+
+def fit_losses(model, steps, first=None, **data):
+    recorder = Losses(steps, first)
+    model.fit(**data, epochs=steps, verbose=0, callbacks=[recorder], shuffle=False)
+    return np.array(recorder.losses)
+
+
+def plain_array_losses(build, trainer, settings, *, steps, seed):
+    """The losses of `fit` on the user's arrays, in the burst's order. The rate is the model's own."""
+    first = first_variables(trainer, seed, settings.init_scale)
+    model, data, *options = build()
+    data = data if isinstance(data, tuple) else (data,)
+    if hasattr(model, "encoder"):
+        model.decoder(model.encoder(data[0][:2]))
+    elif not model.built:
+        model(data[0][:2])
+    for variable, value in zip(model.variables, first, strict=True):
+        variable.assign(value)
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    setattr(optimizer, ATTRIBUTES[trainer.clip_mode], settings.clip)
+
+    order, losses = trainer.built.source.order(settings.batch_size, steps, seed), []
+    per_epoch = -(-trainer.built.source.rows // settings.batch_size)
+    for start in range(0, steps, per_epoch):
+        epoch = order[start : start + per_epoch]
+        rows = np.concatenate(epoch)
+        shuffled = keras.tree.map_structure(lambda a, rows=rows: a.iloc[rows] if hasattr(a, "iloc") else a[rows], data)
+        arguments = dict(zip(("x", "y", "sample_weight"), shuffled, strict=False)) | (options[0] if options else {})
+        losses += list(fit_losses(model, len(epoch), batch_size=settings.batch_size, **arguments))
+    return np.array(losses)
+
+
+def burst(trainer, settings, *, steps=40, seed=3, mode="graph"):
+    return trainer.burst(Burst(number=0, phase=Phase.SEARCH, settings=settings, seed=seed, steps=steps, mode=mode))
+
+
+def confirmation(trainer, settings, *, steps=40, seed=3):
+    return trainer.confirm(Burst(number=0, phase=Phase.CONFIRM, settings=settings, seed=seed, steps=steps, mode="graph"))

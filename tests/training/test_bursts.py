@@ -1,0 +1,118 @@
+"""A burst depends on its settings and seed and on nothing else, and its outcome has the right name."""
+
+from dataclasses import replace
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from sklearn.datasets import load_diabetes
+
+from stability import Outcome, Settings, label
+from sweeps.examples import diabetes, digits
+from tests.training.plain import burst, trainer_for
+from tests.workloads import forms
+
+USUAL = Settings(learning_rate=0.01, batch_size=32)
+
+
+def recompiled(build, optimizer):
+    model, data = build()
+    model.compile(optimizer, model.loss)
+    return model, data
+
+
+@pytest.fixture(scope="module")
+def digits_adam():
+    return trainer_for(digits.build)
+
+
+def noisy():
+    class Noise(keras.layers.Layer):
+        def call(self, x, training=False):
+            return x + tf.random.normal(tf.shape(x), stddev=0.1) if training else x
+
+    return forms.compiled(forms.mlp(Noise())), forms.table()
+
+
+@pytest.mark.parametrize(("mode", "middle"), [("graph", "dropout"), ("xla", "dropout"), ("graph", "tf.random")])
+def test_a_burst_after_a_nan_burst_equals_the_same_burst_in_a_fresh_trainer(mode, middle):
+    def build():
+        if middle == "tf.random":
+            return noisy()
+        return forms.compiled(forms.mlp(keras.layers.BatchNormalization(), keras.layers.Dropout(0.3))), forms.table(192)
+
+    used = trainer_for(build)
+    wrecked = burst(used, replace(USUAL, learning_rate=1e30), seed=1, mode=mode)
+    assert label(wrecked) is Outcome.NON_FINITE
+    assert len(wrecked.losses) < 40
+    after, fresh = burst(used, USUAL, mode=mode), burst(trainer_for(build), USUAL, mode=mode)
+    np.testing.assert_array_equal(after.losses, fresh.losses)
+    assert after.probe == fresh.probe
+
+
+@pytest.mark.parametrize("change", [{"learning_rate": 0.02}, {"batch_size": 8}, {"init_scale": 2.0}, {"clip": 0.05}])
+def test_each_setting_changes_the_run(digits_adam, change):
+    usual = burst(digits_adam, USUAL).losses
+    np.testing.assert_array_equal(burst(digits_adam, USUAL).losses, usual)
+    assert not np.allclose(burst(digits_adam, replace(USUAL, **change)).losses, usual, rtol=0.01)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_adam_at_rate_one_collapses_on_digits_though_its_loss_is_finite(digits_adam, seed):
+    trace = burst(digits_adam, replace(USUAL, learning_rate=1.0), steps=200, seed=seed)
+    assert np.isfinite(trace.losses).all()
+    assert label(trace) is Outcome.COLLAPSED
+    assert trace.probe.constant_loss == pytest.approx(np.log(10), rel=0.01)
+
+
+@pytest.mark.parametrize("init_scale", [0.25, 1, 4])
+def test_sgd_at_a_tiny_rate_is_slow_on_digits(init_scale):
+    trainer = trainer_for(lambda: recompiled(digits.build, keras.optimizers.SGD()))
+    assert label(burst(trainer, replace(USUAL, learning_rate=1e-5, init_scale=init_scale), steps=200)) is Outcome.SLOW
+
+
+def test_learning_a_large_target_mean_is_no_collapse():
+    def build():
+        model, (x, _) = recompiled(diabetes.build, keras.optimizers.Adam())
+        return model, (x, load_diabetes().target)
+
+    trainer = trainer_for(build)
+    assert trainer.yardstick.constant_loss == pytest.approx(np.var(load_diabetes().target), rel=0.03)
+    for init_scale in (0.25, 1, 4):
+        for batch_size in (8, 32):
+            settings = Settings(learning_rate=0.001, batch_size=batch_size, init_scale=init_scale)
+            assert label(burst(trainer, settings, steps=200)) in (Outcome.SLOW, Outcome.STABLE)
+
+
+def test_a_loss_that_stays_far_above_its_start_has_exploded(digits_adam):
+    assert label(burst(digits_adam, replace(USUAL, learning_rate=1000.0), steps=200)) is Outcome.EXPLODED
+
+
+def test_a_model_that_is_useless_at_inference_has_collapsed():
+    trainer = trainer_for(forms.batch_norm)
+    assert label(burst(trainer, replace(USUAL, batch_size=1), steps=200)) is Outcome.COLLAPSED
+    assert label(burst(trainer, replace(USUAL, batch_size=8), steps=200)) is Outcome.STABLE
+
+
+def test_infinite_statistics_under_a_finite_loss_are_non_finite():
+    def build():
+        x, y = forms.table()
+        x[:, 0] *= 1e20
+        stack = [keras.Input((6,)), keras.layers.BatchNormalization(), keras.layers.Dense(3)]
+        return forms.compiled(keras.Sequential(stack)), (x, y)
+
+    trace = burst(trainer_for(build), USUAL)
+    assert np.isfinite(trace.losses).all()
+    assert (label(trace), trace.non_finite_variable.split("/")[-1]) == (Outcome.NON_FINITE, "moving_variance")
+
+
+def test_a_rare_class_does_not_make_a_dead_model_look_trained():
+    def build():
+        x, _ = forms.table(2000)
+        model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(8, "relu"), keras.layers.Dense(1, "sigmoid")])
+        return forms.compiled(model, loss="binary_crossentropy"), (x, np.arange(2000) % 100 == 0)
+
+    trainer = trainer_for(build)
+    outcomes = {label(burst(trainer, replace(USUAL, learning_rate=rate), steps=200)) for rate in (0.1, 1, 10, 100)}
+    assert Outcome.STABLE not in outcomes

@@ -1,0 +1,190 @@
+"""Each form of model trains in a burst as it does in plain Keras."""
+
+from dataclasses import replace
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from stability import Outcome, Settings, label
+from sweeps.errors import InputError
+from sweeps.tasks import Diagnose
+from tests.training.plain import burst, confirmation, plain_array_losses, trainer_for
+from tests.workloads import forms
+
+USUAL = Settings(learning_rate=0.01, batch_size=16)
+OPTIMIZERS = [
+    kind
+    for _, kind in sorted(vars(keras.optimizers).items())
+    if isinstance(kind, type)
+    and issubclass(kind, keras.Optimizer)
+    and kind not in (keras.Optimizer, keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer)
+]
+
+
+def assert_matches_plain_keras(build, settings=USUAL, *, steps=40, tolerance=2e-4, mode="graph", trainer=None, **config):
+    trainer = trainer or trainer_for(build, **config)
+    burst(trainer, replace(settings, learning_rate=3.0), steps=steps, seed=9, mode=mode)  # must leave nothing behind
+    ours = burst(trainer, settings, steps=steps, mode=mode)
+    np.testing.assert_allclose(ours.losses, plain_array_losses(build, trainer, settings, steps=steps, seed=3), rtol=tolerance)
+    return ours
+
+
+@pytest.mark.parametrize("build", forms.MODELS, ids=lambda build: build.__name__)
+def test_form_matches_plain_keras_learns_and_shows_no_fault(build):
+    trainer = trainer_for(build, bursts=4)
+    assert trainer.diagnose(Diagnose(seconds=5)).findings == ()
+    profile = trainer.inspect(1)
+    assert profile.inert == {}
+    assert (trainer.yardstick is None) == (build in (forms.add_loss_only, forms.own_step_and_loss))
+
+    tolerance = 2e-2 if "mixed" in build.__name__ else 2e-4
+    settings = replace(USUAL, init_scale=0.5, clip=0.5)
+    assert label(assert_matches_plain_keras(build, settings, tolerance=tolerance, mode=profile.mode, trainer=trainer)) is Outcome.STABLE
+    assert label(confirmation(trainer, settings, steps=60)) is Outcome.STABLE
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+@pytest.mark.parametrize("kind", [keras.optimizers.SGD, keras.optimizers.Adam])
+def test_burst_matches_plain_keras_unclipped(kind, mode):
+    assert_matches_plain_keras(lambda: (forms.compiled(forms.mlp(), kind(0.01)), forms.table()), mode=mode)
+
+
+@pytest.mark.parametrize("clip_mode", ["global_norm", "norm", "value"])
+@pytest.mark.parametrize("kind", [keras.optimizers.SGD, keras.optimizers.Adam])
+def test_each_clip_mode_matches_plain_keras_also_on_sparse_gradients(kind, clip_mode):
+    def build():
+        stack = [keras.Input((5,), dtype="int64"), keras.layers.Embedding(7, 4), keras.layers.Flatten(), keras.layers.Dense(3)]
+        return forms.compiled(keras.Sequential(stack), kind(0.01)), forms.tokens()
+
+    trainer = trainer_for(build, clip_mode=clip_mode)
+    clipped = assert_matches_plain_keras(build, replace(USUAL, clip=0.01), trainer=trainer)
+    unclipped = assert_matches_plain_keras(build, trainer=trainer)
+    assert clipped.clipped_share > 0.9
+    assert not np.allclose(clipped.losses, unclipped.losses, rtol=2e-4)
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS, ids=lambda kind: kind.__name__)
+def test_every_optimizer_matches_plain_keras(kind):
+    assert_matches_plain_keras(lambda: (forms.compiled(forms.mlp(), kind(0.01)), forms.table()), replace(USUAL, init_scale=2), steps=13)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight_decay": 0.5},
+        {"use_ema": True, "ema_momentum": 0.8, "ema_overwrite_frequency": 5},
+        {"gradient_accumulation_steps": 3, "global_clipnorm": 0.1},
+        {"clipvalue": 0.02},
+        {"clipnorm": 0.1},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_optimizer_options_match_plain_keras(options):
+    def build():
+        return forms.compiled(forms.mlp(), keras.optimizers.SGD(0.01, momentum=0.9, **options)), forms.table()
+
+    trainer = trainer_for(build)
+    assert trainer.own.clip == next((value for name, value in options.items() if "clip" in name), None)
+    assert label(assert_matches_plain_keras(build, replace(USUAL, clip=trainer.own.clip), trainer=trainer)) is not Outcome.NON_FINITE
+
+
+def test_mobilenet_matches_plain_keras_and_its_lagging_statistics_are_no_collapse():
+    trainer = trainer_for(forms.mobilenet)
+    ours = burst(trainer, Settings(learning_rate=0.01, batch_size=16), steps=32)
+    assert label(ours) is Outcome.STABLE
+    assert len(trainer.scaled) == 53  # 52 convolutions and the classifier; no BatchNorm scale
+    # Fifty BatchNorm layers over 1x1 maps magnify rounding quickly, so only the first steps can agree.
+    plain = plain_array_losses(forms.mobilenet, trainer, Settings(learning_rate=0.01, batch_size=16), steps=4, seed=3)
+    np.testing.assert_allclose(ours.losses[:2], plain[:2], rtol=2e-2)
+
+
+def with_schedule(schedule):
+    return lambda: (forms.compiled(forms.mlp(), keras.optimizers.SGD(schedule)), forms.table())
+
+
+def test_a_schedule_keeps_its_shape_and_its_peak_is_the_rate():
+    def cosine(peak):
+        return with_schedule(keras.optimizers.schedules.CosineDecay(0.0, 30, warmup_target=peak, warmup_steps=10))
+
+    trainer, settings = trainer_for(cosine(0.001)), replace(USUAL, learning_rate=0.2)
+    assert trainer.own.learning_rate == 0.001
+    plain = plain_array_losses(cosine(0.2), trainer, settings, steps=40, seed=3)
+    np.testing.assert_allclose(burst(trainer, settings).losses, plain, rtol=2e-4)
+
+
+def test_a_warm_up_longer_than_the_burst_is_compressed_and_that_is_said():
+    def warming(steps):
+        return with_schedule(keras.optimizers.schedules.CosineDecay(0.0, 10**6, warmup_target=0.2, warmup_steps=steps))
+
+    trainer, settings = trainer_for(warming(5000), steps=40, bursts=4), replace(USUAL, learning_rate=0.2)
+    assert any("warm-up of 4,99" in note and "compressed to 20 " in note for note in trainer.inspect(1).notes)
+    plain = plain_array_losses(warming(20), trainer, settings, steps=40, seed=3)
+    np.testing.assert_allclose(burst(trainer, settings).losses, plain, rtol=2e-3)
+    assert label(confirmation(trainer, replace(settings, learning_rate=1e30))).diverged
+
+
+def test_early_loss_scale_skips_are_not_divergence_and_endless_ones_are():
+    def build(loss):
+        model, data = forms.mixed_float16()
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(), initial_scale=2.0**24)
+        return forms.compiled(model, optimizer, loss), data
+
+    healthy = burst(trainer_for(lambda: build(forms.CROSSENTROPY)), USUAL, steps=100)
+    assert (healthy.skipped_steps > 3, label(healthy)) == (True, Outcome.STABLE)
+
+    def no_finite_gradient(y, logits):
+        return forms.CROSSENTROPY(y, logits) + tf.sqrt(tf.reduce_sum(logits - logits))
+
+    trainer = trainer_for(lambda: build(no_finite_gradient))
+    for endless in (burst(trainer, USUAL, steps=20), confirmation(trainer, USUAL, steps=60)):
+        assert np.isfinite(endless.losses).all()
+        assert label(endless) is Outcome.NON_FINITE
+
+
+def distributed():
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        return forms.sequential()
+
+
+def two_optimizers():
+    model, data = forms.own_step()
+    model.critic_optimizer = keras.optimizers.SGD()
+    return model, data
+
+
+def multi_optimizer():
+    mapping = keras.optimizers.OptimizerMap(keras.optimizers.SGD(), {".*bias.*": keras.optimizers.Adam()})
+    return forms.compiled(forms.mlp(), keras.optimizers.MultiOptimizer(mapping)), forms.table()
+
+
+class ByHand(forms.Net):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(*data, self(data[0]))
+        for weight, gradient in zip(self.trainable_weights, tape.gradient(loss, self.trainable_weights), strict=True):
+            weight.assign_sub(0.1 * gradient)
+        return {"loss": loss}
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (distributed, "tf.distribute.*own loop"),
+        (two_optimizers, "several optimizers.*own loop"),
+        (multi_optimizer, "several optimizers.*own loop"),
+        (lambda: (forms.compiled(ByHand()), forms.table()), "never applies gradients.*own loop"),
+        (lambda: (forms.mlp(), forms.table()), "not compiled"),
+        (lambda: forms.sequential()[0], "must return .* it returned Sequential"),
+        (lambda: (forms.sequential()[0], *forms.table()), "three things"),
+        (lambda: (forms.sequential()[0], (forms.table()[0], np.zeros(7))), r"\[200, 7\] rows"),
+        (lambda: (forms.sequential()[0], (np.zeros((9, 4)), np.zeros(9))), "Calling the model on its data"),
+        (lambda: (*forms.sequential(), {"callbacks": []}), "callbacks among the arguments"),
+        (with_schedule(lambda: 0.1), "plain function"),
+        (lambda kept=[]: kept[0] if kept else kept.append(forms.sequential()) or kept[0], "share trainable weights"),  # noqa: B006
+    ],
+)
+def test_what_cannot_be_swept_is_refused_with_the_way_out(build, message):
+    with pytest.raises(InputError, match=message):
+        trainer_for(build, bursts=4).inspect(1)
