@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ FORMAT = 1
 FILE_NAME = "boundary.json"
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Result:
     """What a sweep found. Settings go by name, as numbers or as typed: `check(learning_rate=0.1, clip="off")`."""
 
@@ -41,10 +42,17 @@ class Result:
     def recommend(self, *, risk: float = DEFAULT_RISK, **pinned: float | str | None) -> Recommendation | None:
         """The safe settings that learn best, with any given setting pinned. None if no safe settings learn."""
         given = read_named({"risk": risk, **pinned})
-        limit = given.pop("risk")
-        return recommend(
-            self.boundary, own=self.profile.own, risk=limit, pinned=given, confirmations=self.confirmations
-        )
+        if (question := frozenset(given.items())) not in self._answers:
+            limit = given.pop("risk")
+            self._answers[question] = recommend(
+                self.boundary, own=self.profile.own, risk=limit, pinned=given, confirmations=self.confirmations
+            )
+        return self._answers[question]
+
+    @cached_property
+    def _answers(self) -> dict[frozenset[tuple[str, Any]], Recommendation | None]:
+        """The summary, the map and the report all ask for the same recommendation."""
+        return {}
 
     def check(self, *, risk: float = DEFAULT_RISK, **settings: float | str | None) -> Verdict:
         """Whether settings are safe. One that is left out is the sweep's pinned value, else the workload's own."""
@@ -57,6 +65,27 @@ class Result:
         """The user's own settings, with those that the config pinned."""
         axes = {name: getattr(self.boundary.space, name) for name in SETTING_NAMES}
         return replace(self.profile.own, **{name: axis.grid()[0] for name, axis in axes.items() if axis.pinned})
+
+    @property
+    def reference(self) -> Settings:
+        """Where the edge is quoted: the present settings, with the nearest swept value for any that was not swept."""
+        space, present = self.boundary.space, self.present
+        nearest = space.nearest(present)
+        return replace(present, **{name: getattr(nearest, name) for name in space.outside(present)})
+
+    def __repr__(self) -> str:
+        return f"<Result of {self.name!r} in {self.folder}>"
+
+    def __str__(self) -> str:
+        from sweeps.summary import laid_out, summary
+
+        return laid_out(summary(self))
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows: the answer and the maps."""
+        from sweeps.reporting.report import notebook_view
+
+        return notebook_view(self)
 
     def save(self) -> None:
         stored = {

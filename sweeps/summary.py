@@ -1,15 +1,25 @@
 """A sweep's answer in plain words."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from stability import Outcome, Recommendation, Verdict
-from stability.boundary import Edge
-from stability.space import round_down, show
+from stability.boundary import DEFAULT_RISK, Edge
+from stability.recommendation import Confirmation
+from stability.space import SETTING_NAMES, round_down, show
 from sweeps.result import Result
 from sweeps.tasks import CLIP_ATTRIBUTES
+from sweeps.values import read_named
 
 LISTED_WEIGHTS = 4
+PASTE_WHERE = "After you build and compile a fresh model:"
+TITLE_WIDTH = 10
+MIN_WIDTH, MAX_WIDTH = 40, 110
+# In a user's name or message these would move the cursor or recolour the terminal.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,43 @@ class Section:
     title: str
     text: str
     code: bool = False
+
+
+def laid_out(sections: Iterable[Section], width: int = MAX_WIDTH) -> str:
+    """Titles on the left and wrapped text beside them. Code stands alone and unindented, ready to paste."""
+    lines = []
+    for section in sections:
+        text = CONTROL_CHARACTERS.sub("?", section.text)
+        if section.code:
+            lines += [f"{section.title.ljust(TITLE_WIDTH)}{PASTE_WHERE}", "", text, ""]
+            continue
+        room = max(min(width, MAX_WIDTH), MIN_WIDTH) - TITLE_WIDTH
+        wrapped = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
+        lines.append(f"{section.title} ".ljust(TITLE_WIDTH) + f"\n{' ' * TITLE_WIDTH}".join(wrapped))
+    return "\n".join(lines)
+
+
+def headline(result: Result, recommendation: Recommendation | None) -> str:
+    """The verdict in one sentence."""
+    boundary = result.boundary
+    if recommendation:
+        return f"Use {recommendation.settings}." + ("" if boundary.diverged else " No burst diverged.")
+    if boundary.diverged == boundary.bursts:
+        return "Every burst diverged, so nothing can be recommended."
+    return "No settings that learn were shown to be safe, so nothing can be recommended."
+
+
+def recommendation_values(result: Result, recommendation: Recommendation | None) -> dict[str, Any]:
+    """The recommendation for programs. Without one, its values are None."""
+    names = (*SETTING_NAMES, "risk", "risk_upper_bound", "max_safe_learning_rate")
+    confirmation = recommendation.confirmation if recommendation else None
+    return {name: getattr(recommendation, name, None) for name in names} | {
+        "confirmed": confirmation is not None,
+        "confirmed_runs": confirmation.runs if confirmation else 0,
+        "confirmed_steps": confirmation.steps if confirmation else None,
+        "clip_mode": result.profile.clip_mode,
+        "steps": result.steps,
+    }
 
 
 def summary(result: Result) -> list[Section]:
@@ -37,9 +84,17 @@ def describe_verdict(verdict: Verdict) -> str:
     return f"{answer}: {verdict.settings}. {verdict.reason}"
 
 
-def describe_recommendation(result: Result, recommendation: Recommendation | None) -> list[Section]:
+def describe_recommendation(
+    result: Result,
+    recommendation: Recommendation | None,
+    *,
+    risk: float = DEFAULT_RISK,
+    pinned: Mapping[str, float | str | None] | None = None,
+) -> list[Section]:
+    """What to use, how sure that is, and how to apply it; or why nothing can be recommended with these pins."""
     if recommendation is None:
-        return [Section("Use", f"Nothing can be recommended. {_why_nothing(result)}")]
+        why = _why_not_pinned(result, read_named(pinned or {}), risk) or _why_nothing(result, bool(pinned))
+        return [Section("Use", f"Nothing can be recommended. {why}")]
     sure = (
         f"The risk of diverging within {result.steps:,} steps is {recommendation.risk:.1%}, "
         f"and at most {recommendation.risk_upper_bound:.1%} with 95% confidence. "
@@ -104,8 +159,11 @@ def _edge(result: Result) -> str:
         return f"Every burst diverged, so no edge was found at learning rates {rates}."
     if rates.pinned:
         return f"The learning rate is pinned at {rates}, so there is no edge in it."
-    at = result.present
-    at = boundary.space.nearest(at) if set(boundary.space.outside(at)) - {"learning_rate"} else at
+    at = result.reference
+    if boundary.exclusion(at.batch_size):
+        if (recommendation := result.recommend()) is None:
+            return f"Batch size {at.batch_size} is ruled out, so it has no edge."
+        at = replace(at, batch_size=recommendation.batch_size)
     verdict = boundary.check(at)
     where = f"At batch_size {at.batch_size}, init_scale {show(at.init_scale)} and clip {show(at.clip)}"
     limit = verdict.max_safe_learning_rate
@@ -116,10 +174,26 @@ def _edge(result: Result) -> str:
 
 
 def describe_edge(edge: Edge) -> str:
-    return f"half the runs diverge at rate {edge.rate:.3g} (90% interval {edge.low:.2g} to {edge.high:.2g})"
+    return f"half the runs diverge at rate {edge.rate:.3g} (90% interval {edge.low:.3g} to {edge.high:.3g})"
 
 
-def _why_nothing(result: Result) -> str:
+def _why_not_pinned(result: Result, pinned: Mapping[str, Any], risk: float) -> str | None:
+    """The reason, where it lies in one pinned value."""
+    boundary = result.boundary
+    for name, value in pinned.items():
+        if not (axis := getattr(boundary.space, name)).contains(value):
+            return f"{name} {show(value)} is outside what was swept ({axis}). Sweep again with it in `space`."
+    if "batch_size" in pinned and (exclusion := boundary.exclusion(pinned["batch_size"])):
+        return f"Batch size {exclusion.batch_size} is ruled out: {exclusion.reason}."
+    others = {name: value for name, value in pinned.items() if name != "learning_rate"}
+    if "learning_rate" in pinned and (freed := result.recommend(risk=risk, **others)):
+        verdict = boundary.check(replace(freed.settings, learning_rate=pinned["learning_rate"]), risk=risk)
+        fault = "is safe, but too slow to learn within a burst" if verdict.safe else "is not safe"
+        return f"learning_rate {show(pinned['learning_rate'])} {fault}. Unpinned, it would be {freed.settings}."
+    return None
+
+
+def _why_nothing(result: Result, pinned: bool) -> str:
     boundary = result.boundary
     if boundary.diverged == boundary.bursts:
         return "Every burst diverged. Lower the range of rates, or look for another cause with `stability diagnose`."
@@ -127,7 +201,15 @@ def _why_nothing(result: Result) -> str:
         return f"No burst learned within {result.steps:,} steps. Raise `steps`, or widen the range of rates."
     if failed := [confirmation for confirmation in result.confirmations if confirmation.failures]:
         return f"{len(failed)} safe settings failed in runs of {failed[0].steps:,} steps. Sweep with more `steps`."
-    return "No settings that learn are safe with 95% confidence. Pin fewer, run more bursts, or raise --risk."
+    way_out = "Pin fewer settings, run more bursts" if pinned else "Run more bursts (`stability resume --bursts N`)"
+    return f"No settings that learn are safe with 95% confidence. {way_out}, or raise --risk."
+
+
+def failed_confirmations(confirmations: Iterable[Confirmation]) -> Iterator[str]:
+    for failed in confirmations:
+        if failed.failures:
+            runs = f"{failed.failures} of {failed.runs} runs of {failed.steps:,} steps"
+            yield f"{runs} failed at {failed.settings}, so those settings are not recommended."
 
 
 def _notes(result: Result) -> Iterator[str]:
@@ -136,10 +218,7 @@ def _notes(result: Result) -> Iterator[str]:
     for exclusion in result.boundary.exclusions:
         if exclusion.batch_size in result.boundary.space.batch_size.points:
             yield f"Batch size {exclusion.batch_size} is ruled out: {exclusion.reason}."
-    for failed in result.confirmations:
-        if failed.failures:
-            runs = f"{failed.failures} of {failed.runs} runs of {failed.steps:,} steps"
-            yield f"{runs} failed at {failed.settings}, so we stepped back."
+    yield from failed_confirmations(result.confirmations)
     if (scaled := result.profile.scaled) and result.boundary.space.init_scale.points != (1,):
         more = (
             f" and {len(scaled) - LISTED_WEIGHTS} more (boundary.json lists all)"

@@ -9,14 +9,21 @@ from stability.boundary import DEFAULT_RISK
 from stability.space import round_down, show
 from sweeps import api
 from sweeps.cli import options
-from sweeps.cli.output import print_json, print_sections, recommendation_json
+from sweeps.cli.output import print_json, print_sections, print_yaml, recommendation_json
+from sweeps.errors import InputError
 from sweeps.folders import find_folder
-from sweeps.summary import Section, describe_recommendation, describe_verdict
+from sweeps.summary import Section, describe_edge, describe_recommendation, describe_verdict, failed_confirmations
 
 app = typer.Typer()
 
 
-@app.command(epilog="Example: stability recommend --batch-size 32 --clip off")
+@app.command(
+    epilog=options.examples(
+        "stability recommend",
+        "stability recommend --batch-size 32 --clip off --confirm",
+        "stability recommend --risk 0.01 --yaml > settings.yaml",
+    )
+)
 def recommend(
     sweep: options.Sweep = None,
     learning_rate: options.LearningRate = None,
@@ -24,20 +31,39 @@ def recommend(
     init_scale: options.InitScale = None,
     clip: options.Clip = None,
     risk: options.Risk = DEFAULT_RISK,
+    confirm: Annotated[
+        bool, typer.Option("--confirm", help="Train the answer in long runs on fresh seeds, unless that was done.")
+    ] = False,
+    as_yaml: Annotated[bool, typer.Option("--yaml", help="Print YAML, with the keys of --json.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Give the safe settings that learn best. A flag pins that setting."""
+    if as_yaml and as_json:
+        raise InputError("--yaml and --json exclude each other. Give one of them.")
     result = api.load(sweep)
     pinned = options.given(learning_rate=learning_rate, batch_size=batch_size, init_scale=init_scale, clip=clip)
+    known = result.confirmations
+    if confirm:
+        result = api.confirm(result.folder, risk=risk, **pinned)
     recommendation = result.recommend(risk=risk, **pinned)
-    if as_json:
-        print_json(recommendation_json(result, recommendation))
+    sections = describe_recommendation(result, recommendation, risk=risk, pinned=pinned)
+    if as_json or as_yaml:
+        reason = {} if recommendation else {"reason": sections[0].text}
+        (print_json if as_json else print_yaml)(recommendation_json(result, recommendation) | reason)
     else:
-        print_sections(describe_recommendation(result, recommendation))
+        notes = list(failed_confirmations(c for c in result.confirmations if c not in known))
+        if recommendation and not recommendation.confirmed and not confirm:
+            notes.append("Add --confirm to try these settings in longer runs.")
+        print_sections([*sections, *(Section("Note", note) for note in notes)])
     raise typer.Exit(0 if recommendation else 1)
 
 
-@app.command(epilog="Example: stability check --learning-rate 0.01 --batch-size 128")
+@app.command(
+    epilog=options.examples(
+        "stability check --learning-rate 0.01 --batch-size 128",
+        "stability check --learning-rate 0.01 && python train.py",
+    )
+)
 def check(
     sweep: options.Sweep = None,
     learning_rate: options.LearningRate = None,
@@ -55,21 +81,14 @@ def check(
     else:
         sections = [Section("Answer", describe_verdict(verdict))]
         if edge := verdict.edge:
-            sections.append(
-                Section(
-                    "Edge",
-                    f"Half the runs diverge at rate {edge.rate:.2g} (90% interval {edge.low:.2g} to {edge.high:.2g}).",
-                )
-            )
+            sections.append(Section("Edge", f"With these other settings, {describe_edge(edge)}."))
         if limit := verdict.max_safe_learning_rate:
-            sections.append(
-                Section("Limit", f"Rates up to {show(round_down(limit))} are safe with these other settings.")
-            )
+            sections.append(Section("Limit", f"Rates up to {show(round_down(limit))} are safe."))
         print_sections(sections)
     raise typer.Exit(0 if verdict.safe else 1)
 
 
-@app.command(epilog="Example: stability replay stability-runs/digits-20261225-120000 17")
+@app.command(epilog=options.examples("stability replay stability-runs/digits-20261225-120000 17"))
 def replay(
     sweep: Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep's folder, MLflow run id or job id.")],
     burst: Annotated[int, typer.Argument(metavar="BURST", help="A number from bursts.csv.")],

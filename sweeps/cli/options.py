@@ -26,3 +26,8 @@ Risk = Annotated[float, typer.Option(metavar="CHANCE", help="The highest chance 
 def given(**flags: str | None) -> dict[str, str]:
     """The flags that the user typed."""
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def examples(*commands: str) -> str:
+    """The end of a command's help."""
+    return "\n\n".join(["Examples:", *commands])

@@ -2,23 +2,29 @@
 
 import json
 import math
+import os
+import shlex
 import shutil
 import sys
-import textwrap
 from collections.abc import Iterable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, NoReturn
 
 import typer
 
 from stability import Recommendation
-from stability.space import SETTING_NAMES
 from sweeps.errors import IncurableError, SweepError
+from sweeps.reporting import terminal
 from sweeps.result import Result
-from sweeps.summary import Section, summary
+from sweeps.summary import MAX_WIDTH, TITLE_WIDTH, Section, laid_out, recommendation_values, summary
 
-TITLE_WIDTH = 10
-MAX_WIDTH = 110
+CELL_COLOURS = {
+    terminal.SLOW: "bright_black",
+    terminal.SAFE: "cyan",
+    terminal.RISKY: "yellow",
+    terminal.DIVERGES: "red",
+}
 
 
 def print_json(values: dict[str, Any]) -> None:
@@ -33,27 +39,45 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def print_yaml(values: dict[str, Any]) -> None:
+    import yaml
+
+    typer.echo(yaml.safe_dump(json.loads(json.dumps(_strict(values))), sort_keys=False), nl=False)
+
+
 def print_sections(sections: Iterable[Section]) -> None:
-    width = min(shutil.get_terminal_size((MAX_WIDTH, 0)).columns, MAX_WIDTH) - TITLE_WIDTH
-    for section in sections:
-        if section.code:
-            typer.echo(f"\n{section.text}\n")
-            continue
-        lines = textwrap.wrap(section.text, max(width, 30), break_long_words=False, break_on_hyphens=False)
-        typer.echo(section.title.ljust(TITLE_WIDTH) + f"\n{' ' * TITLE_WIDTH}".join(lines))
+    if text := laid_out(sections, _width()):
+        typer.echo(text)
+
+
+def print_summary(result: Result, *, problems: Iterable[str] = ()) -> None:
+    """The map, then the answer, which so stays on the screen."""
+    lines = terminal.terminal_map(result, result.recommend(), width=_width() - TITLE_WIDTH, paint=_painted)
+    if lines:
+        typer.echo("Map".ljust(TITLE_WIDTH) + f"\n{' ' * TITLE_WIDTH}".join(lines) + "\n")
+    print_sections([*summary(result), *(Section("Warning", problem) for problem in problems)])
+    # A path stays on one line, to be copied.
+    folder = result.folder.relative_to(Path.cwd()) if result.folder.is_relative_to(Path.cwd()) else result.folder
+    typer.echo(f"{'Saved'.ljust(TITLE_WIDTH)}{folder}")
+    ways = ["open report.html there"] * (result.folder / "report.html").is_file()
+    ways += [f"run: stability ui {shlex.quote(str(folder))}"] * bool(result.mlflow_run_id)
+    if ways:
+        typer.echo(f"{'Review'.ljust(TITLE_WIDTH)}To see the maps, {', or '.join(ways)}")
+
+
+def _width() -> int:
+    return min(shutil.get_terminal_size((MAX_WIDTH, 0)).columns, MAX_WIDTH)
+
+
+def _painted(cell: str) -> str:
+    """`typer.echo` removes the colour again unless it writes to a terminal."""
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return cell
+    return typer.style(cell, fg=CELL_COLOURS.get(cell), bold=cell not in CELL_COLOURS or None)
 
 
 def recommendation_json(result: Result, recommendation: Recommendation | None) -> dict[str, Any]:
-    names = (*SETTING_NAMES, "risk", "risk_upper_bound", "max_safe_learning_rate")
-    confirmation = recommendation.confirmation if recommendation else None
-    return {name: getattr(recommendation, name, None) for name in names} | {
-        "confirmed": confirmation is not None,
-        "confirmed_runs": confirmation.runs if confirmation else 0,
-        "confirmed_steps": confirmation.steps if confirmation else None,
-        "clip_mode": result.profile.clip_mode,
-        "steps": result.steps,
-        "folder": str(result.folder),
-    }
+    return recommendation_values(result, recommendation) | {"folder": str(result.folder)}
 
 
 def finish_sweep(result: Result, *, as_json: bool, problems: Iterable[str] = ()) -> NoReturn:
@@ -69,8 +93,7 @@ def finish_sweep(result: Result, *, as_json: bool, problems: Iterable[str] = ())
         }
         print_json(recommendation_json(result, recommendation) | more)
     else:
-        warnings = [Section("Warning", problem) for problem in problems]
-        print_sections([*summary(result), *warnings, Section("Saved", str(result.folder))])
+        print_summary(result, problems=problems)
     raise typer.Exit(0 if recommendation or not result.boundary.diverged else 1)
 
 

@@ -1,5 +1,68 @@
 """The command that opens a sweep in MLflow."""
 
+import contextlib
+import os
+import signal
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from sweeps import folders
+from sweeps.cli import options
+from sweeps.cli.output import print_json
+from sweeps.errors import InputError, SweepError
+
 app = typer.Typer()
+SQLITE = "sqlite:///"
+# Without this MLflow opens with its menus for language-model applications.
+TRAINING_VIEW = "workflowType=machine_learning"
+
+
+@app.command(epilog=options.examples("stability ui", "stability ui stability-runs/digits-20261225-120000 --port 5001"))
+def ui(
+    sweep: options.Sweep = None,
+    port: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=65535, help="Default: 5000, or any free one if that is taken.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Open a sweep in MLflow, served on this machine only."""
+    from sweeps.reporting.viewer import mlflow_server
+
+    folder = folders.find_folder(sweep)
+    link = folders.mlflow_link(folder)
+    store = _store(folder, link)
+    if store.startswith(("http:", "https:")):
+        _print_addresses(store.rstrip("/"), link, as_json=as_json)
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        typer.echo("Starting MLflow. Press Ctrl-C to stop it.", err=True)
+        with mlflow_server(store, port=port) as (address, server):
+            _print_addresses(address, link, as_json=as_json)
+            if status := server.wait():
+                raise SweepError(f"MLflow's server stopped with status {status}. Run `stability ui` again.")
+
+
+def _store(folder: Path, link: dict[str, str]) -> str:
+    report = folder / "report.html"
+    instead = f" Its report needs no server: {report}" if report.is_file() else ""
+    if not link.keys() >= {"run_id", "experiment_id", "tracking_uri"}:
+        raise InputError(f"The sweep in {folder} has no MLflow run yet. `stability resume` uploads it.{instead}")
+    store = link["tracking_uri"]
+    if store.startswith(SQLITE) and not Path(store.removeprefix(SQLITE)).is_file():
+        raise InputError(f"The sweep's MLflow store, {store}, is gone. Move it back there.{instead}")
+    if store.startswith((SQLITE, "http:", "https:")):
+        return store
+    # A database's password is never stored with the sweep.
+    return os.environ.get("MLFLOW_TRACKING_URI") or store
+
+
+def _print_addresses(server: str, link: dict[str, str], *, as_json: bool) -> None:
+    page = f"{server}/#/experiments/{link['experiment_id']}/runs/{link['run_id']}"
+    run, report = f"{page}?{TRAINING_VIEW}", f"{page}/artifacts/report.html?{TRAINING_VIEW}"
+    if as_json:
+        print_json({"url": run, "report_url": report, "mlflow_run_id": link["run_id"]})
+    else:
+        typer.echo(f"Report  {report}\nRun     {run}")
