@@ -54,7 +54,9 @@ class Lab:
         model = plain_model(self.trainer.build, settings, seed, steps_per_execution=100)
         rows = tf.data.Dataset.range(len(self.y)).shuffle(len(self.y), seed=seed).batch(settings.batch_size).repeat()
         x, y = tf.constant(self.x), tf.constant(self.y)
-        model.fit(rows.map(lambda i: (tf.gather(x, i), tf.gather(y, i))), steps_per_epoch=steps, verbose=0, shuffle=False)
+        model.fit(
+            rows.map(lambda i: (tf.gather(x, i), tf.gather(y, i))), steps_per_epoch=steps, verbose=0, shuffle=False
+        )
         return self._share(self._loss_of(model))
 
     def _share(self, loss: Any) -> float:

@@ -51,7 +51,9 @@ def make(lab: "Lab") -> None:
         settings = space.at([0.5, (index % 3 + 0.5) / 3, *point])
         runs: list[tuple[float, float | None]] = []
 
-        def scan(low: float, high: float, counts: tuple[int, int], at: Settings = settings, runs: list = runs) -> Reference:
+        def scan(
+            low: float, high: float, counts: tuple[int, int], at: Settings = settings, runs: list = runs
+        ) -> Reference:
             for rate in (float(f"{rate:.4g}") for rate in np.geomspace(low, high, counts[0])):
                 for seed in itertools.islice(seeds, counts[1]):
                     share = lab.loss_share(replace(at, learning_rate=rate), seed)
@@ -64,7 +66,9 @@ def make(lab: "Lab") -> None:
         if found.edge and found.width:
             reach = math.exp(min(max(3 * found.width, 0.3), 2.0))
             scan(found.edge / reach, found.edge * reach, FINE)
-        slices.append({"slice": {name: getattr(settings, name) for name in ("batch_size", "init_scale", "clip")}, "runs": runs})
+        slices.append(
+            {"slice": {name: getattr(settings, name) for name in ("batch_size", "init_scale", "clip")}, "runs": runs}
+        )
     FOLDER.mkdir(exist_ok=True)
     stored = {
         "command": f"python -m benchmarks references --workload {lab.workload.name}",

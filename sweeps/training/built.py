@@ -78,8 +78,15 @@ def has_own_step(model: keras.Model) -> bool:
 def _create_optimizer_state(model: keras.Model, example: Batch) -> None:
     if has_own_step(model):
         tf.function(model.train_step, autograph=False).get_concrete_function(example)
-    else:
-        internals.build_for(model, example)
+        return
+
+    def build_optimizer() -> None:
+        if not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+
+    # `fit` builds the optimizer while it traces, which drops any assignment that building makes. So do we.
+    tf.function(build_optimizer, autograph=False).get_concrete_function()
+    internals.build_for(model, example)
 
 
 def _call(build: Build, name: str) -> tuple[keras.Model, dict[str, Any]]:

@@ -48,7 +48,7 @@ def constant_loss(model: keras.Model, spec: Batch, sample: Sequence[Batch], prob
     outputs = [_Output(np.asarray(tf.cast(output, tf.float32))) for output in batches.leaves(first)]
     splits = np.cumsum([len(output.start) for output in outputs])[:-1]
 
-    @tf.function(autograph=False, input_signature=[[tf.TensorSpec([None])] * len(outputs), spec])
+    @tf.function(autograph=False, input_signature=[[tf.TensorSpec(output.start.shape) for output in outputs], spec])
     def loss_and_slopes(constants: list[tf.Tensor], batch: Batch) -> tuple[tf.Tensor, list[tf.Tensor]]:
         real, values = internals.forward(model, batch[0], training=False), iter(constants)
         with tf.GradientTape() as tape:

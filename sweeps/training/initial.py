@@ -46,10 +46,10 @@ class Origins:
                     else (args, kwargs | {"initializer": initializer})
                 )
             weight = original(layer, *args, **kwargs)
+            # While a step is traced the value comes later, but an initializer with a fixed seed can say it again.
+            repeats = _is_seedable(initializer) and isinstance(getattr(initializer, "seed", None), int)
             with tf.init_scope():
-                # Under a symbolic call the value comes later; Keras's own initializers can say it again.
-                deferred = not isinstance(weight.value, tf.Variable) if _is_seedable(initializer) else False
-                first = None if deferred else fingerprint(weight.numpy())
+                first = None if repeats else fingerprint(weight.numpy())
             self._created[id(weight)] = (weight, initializer, first)
             return weight
 

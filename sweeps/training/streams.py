@@ -4,6 +4,7 @@ A worker keeps one reader open, and each burst takes the stretch that follows th
 buffers fill once, and bursts spread over the whole stream. The position is recorded for `replay`.
 """
 
+import contextlib
 import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,8 @@ from sweeps.training.batches import Batch, Run
 READ_SIZE = 64
 # The sample is spread over this many times its own size, in case the stream is sorted, but over few batches.
 SAMPLE_REACH, MAX_SAMPLE_READS = 16, 1024
+# A stream that fails this often is not worth reading on.
+MAX_FAILED_READS = 100
 FUNCTION_HINT = (
     "Return a function of the batch size as the data: `return model, lambda batch_size: make_data(batch_size)`"
 )
@@ -69,12 +72,8 @@ class Reader:
         starting = self._epoch is None
         if self._epoch is None:
             self._epoch = self._start()
-        try:
-            item = next(self._epoch, None)
-        except Exception:
-            self._epoch = None
-            raise
         self.position += 1
+        item = next(self._epoch, None)
         if item is None:
             self._epoch = None
             if starting:
@@ -94,14 +93,17 @@ class Reader:
         return epoch
 
     def _py_dataset_epoch(self) -> Iterator[Any]:
-        self._data.on_epoch_begin()
-        count = self._data.num_batches
-        order = list(range(count or 0))
-        if self._shuffle:
-            random.Random(self._epochs).shuffle(order)
-        for index in itertools.count() if count is None else order:
-            yield self._data[index]
-        self._data.on_epoch_end()
+        data = self._data
+
+        def indices() -> Iterator[int]:
+            data.on_epoch_begin()
+            order = list(range(data.num_batches or 0))
+            if self._shuffle:
+                random.Random(self._epochs).shuffle(order)
+            yield from itertools.count() if data.num_batches is None else order
+            data.on_epoch_end()
+
+        return map(data.__getitem__, indices())  # unlike a generator, this goes on after a batch that raises
 
 
 def recut(reader: Reader, batch_size: int | None, *, drop_remainder: bool = False) -> Iterator[Batch]:
@@ -132,6 +134,26 @@ def recut(reader: Reader, batch_size: int | None, *, drop_remainder: bool = Fals
             held = []
 
 
+def _readable(reader: Reader) -> Iterator[Batch]:
+    """One epoch without the batches that fail to read, which the diagnosis names. Raises if none can be read."""
+    errors: list[Exception] = []
+    found = False
+    while len(errors) < MAX_FAILED_READS:
+        try:
+            batch = reader.read()
+        except InputError:
+            raise
+        except Exception as error:
+            errors.append(error)
+            continue
+        if batch is None:
+            break
+        found = True
+        yield batch
+    if not found:
+        raise errors[0]
+
+
 class StreamSource:
     """A stream, or (`by_size`) a function that makes one for each batch size."""
 
@@ -160,15 +182,13 @@ class StreamSource:
 
     def survey(self) -> None:
         """Read the stream's start, to learn its batch size and shapes and to keep a sample."""
-        reader = self.reader(self.own_batch_size)
-        first = reader.read() or ()
+        readable = _readable(self.reader(self.own_batch_size))
+        first = next(readable)
         if not self._by_size and not self._unbatched:
             self.own_batch_size = batches.size(first)
         keep = max(sample_rows(batches.row_bytes(first)) // batches.size(first), 2)
         self._sample, chooser = [first], random.Random(0)
-        for seen in range(1, min(keep * SAMPLE_REACH, MAX_SAMPLE_READS)):
-            if (batch := reader.read()) is None:
-                break
+        for seen, batch in zip(range(1, min(keep * SAMPLE_REACH, MAX_SAMPLE_READS)), readable, strict=False):
             if len(self._sample) < keep:
                 self._sample.append(batch)
             elif (slot := chooser.randrange(seen + 1)) < keep:
@@ -191,6 +211,12 @@ class StreamSource:
             reopen = (lambda: self._made(batch_size)) if self._by_size else self._reopen
             self._readers[key] = Reader(data, reopen=reopen, shuffle=self._shuffle, class_weight=self._class_weight)
         return self._readers[key]
+
+    def in_order(self, batch_size: int) -> tuple[Any, Reader]:
+        """The stream as the user gave it, and a new reader of it that shuffles nothing. It is for the checks."""
+        data = self._made(batch_size) if self._by_size else self._data
+        batched = data.batch(batch_size) if self._unbatched else data
+        return data, Reader(batched, reopen=self._reopen, shuffle=False, class_weight=self._class_weight)
 
     def batches(self, batch_size: int) -> Iterator[Batch]:
         as_they_come = self._by_size or self.fixed_batch_size
@@ -220,7 +246,8 @@ class StreamSource:
     def seek(self, batch_size: int, position: int) -> None:
         reader = self.reader(batch_size)
         while reader.position < position:
-            reader.read()
+            with contextlib.suppress(tf.errors.OpError):  # the recorded worker read past it too
+                reader.read()
 
     def fit_arguments(self, batch_size: int, steps: int, seed: int) -> dict[str, Any]:
         if self._by_size:

@@ -56,15 +56,14 @@ def plain_array_losses(build, trainer, settings, *, steps, seed):
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     setattr(optimizer, ATTRIBUTES[trainer.clip_mode], settings.clip)
 
-    order, losses = trainer.built.source.order(settings.batch_size, steps, seed), []
-    per_epoch = -(-trainer.built.source.rows // settings.batch_size)
-    for start in range(0, steps, per_epoch):
-        epoch = order[start : start + per_epoch]
-        rows = np.concatenate(epoch)
-        shuffled = keras.tree.map_structure(lambda a, rows=rows: a.iloc[rows] if hasattr(a, "iloc") else a[rows], data)
-        arguments = dict(zip(("x", "y", "sample_weight"), shuffled, strict=False)) | (options[0] if options else {})
-        losses += list(fit_losses(model, len(epoch), batch_size=settings.batch_size, **arguments))
-    return np.array(losses)
+    order = trainer.built.source.order(settings.batch_size, steps, seed)
+    if trainer.built.source.rows % settings.batch_size:
+        batches = (keras.tree.map_structure(lambda array, rows=rows: array[rows], data) for rows in order)
+        return fit_losses(model, steps, x=batches)
+    rows = np.concatenate(order)
+    shuffled = keras.tree.map_structure(lambda a: a.iloc[rows] if hasattr(a, "iloc") else a[rows], data)
+    arguments = dict(zip(("x", "y", "sample_weight"), shuffled, strict=False)) | (options[0] if options else {})
+    return fit_losses(model, steps, batch_size=settings.batch_size, **arguments)
 
 
 def burst(trainer, settings, *, steps=40, seed=3, mode="graph"):
@@ -72,4 +71,6 @@ def burst(trainer, settings, *, steps=40, seed=3, mode="graph"):
 
 
 def confirmation(trainer, settings, *, steps=40, seed=3):
-    return trainer.confirm(Burst(number=0, phase=Phase.CONFIRM, settings=settings, seed=seed, steps=steps, mode="graph"))
+    return trainer.confirm(
+        Burst(number=0, phase=Phase.CONFIRM, settings=settings, seed=seed, steps=steps, mode="graph")
+    )

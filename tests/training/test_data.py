@@ -39,7 +39,11 @@ def in_order(build):
         (forms.generator, 12, lambda: rows().batch(12)),
         (forms.bucketed, 16, lambda: forms.bucketed()[1]),
         (forms.bucketed_by_size, 12, lambda: forms.bucketed_by_size()[1](12)),
-        (lambda: (forms.compiled(forms.mlp()), rows().batch(16, drop_remainder=True)), 20, lambda: rows(192).batch(20, drop_remainder=True)),
+        (
+            lambda: (forms.compiled(forms.mlp()), rows().batch(16, drop_remainder=True)),
+            20,
+            lambda: rows(192).batch(20, drop_remainder=True),
+        ),
     ],
     ids=["batched", "unbatched", "short", "larger", "PyDataset", "generator", "bucketed", "function", "drop_remainder"],
 )
@@ -50,7 +54,9 @@ def test_stream_matches_plain_keras_at_another_batch_size(build, batch_size, pla
     while reader.read() is not None:  # to the start of an epoch, where `fit` starts
         pass
     ours = burst(trainer, replace(SETTINGS, batch_size=batch_size))
-    expected = fit_losses(build()[0], 40, first_variables(trainer, 3, 1.0), x=plain())
+    model = build()[0]
+    model(next(iter(plain()))[0])
+    expected = fit_losses(model, 40, first_variables(trainer, 3, 1.0), x=plain())
     np.testing.assert_allclose(ours.losses, expected, rtol=2e-4)
 
 
@@ -63,7 +69,9 @@ def test_endless_and_random_streams_match_plain_keras_on_the_same_examples(build
     model, dataset = build()
     epochs = itertools.chain.from_iterable(itertools.chain(dataset, [None]) for _ in itertools.count())
     following = (batch for batch in itertools.islice(epochs, position, None) if batch is not None)
-    np.testing.assert_allclose(ours.losses, fit_losses(model, 40, first_variables(trainer, 3, 1.0), x=following), rtol=2e-4)
+    np.testing.assert_allclose(
+        ours.losses, fit_losses(model, 40, first_variables(trainer, 3, 1.0), x=following), rtol=2e-4
+    )
 
 
 @pytest.mark.parametrize("build", forms.STREAMS, ids=lambda build: build.__name__)
@@ -97,7 +105,10 @@ def test_arrays_end_each_epoch_in_a_short_batch_as_fit_does():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (lambda: tf.data.Dataset.from_tensor_slices((np.zeros((9, 6, 6)), np.zeros((9, 6)))), "Cannot tell whether.*batch"),
+        (
+            lambda: tf.data.Dataset.from_tensor_slices((np.zeros((9, 6, 6)), np.zeros((9, 6)))),
+            "Cannot tell whether.*batch",
+        ),
         (lambda: rows().filter(lambda x, y: False).batch(4), "yields no batch"),
         (lambda: lambda batch_size: forms.table(), "returned a tuple"),
         (lambda: (tf.ragged.constant([[1.0], [1.0, 2.0]]), np.zeros(2)), "Ragged"),
@@ -132,7 +143,9 @@ for count in (8_000, 80_000):  # 130 MB and 1.3 GB
 
 
 def test_ten_times_the_rows_of_a_stream_barely_raise_peak_memory():
-    done = subprocess.run([sys.executable, "-c", MEMORY_SCRIPT], env=command_environment(), cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", MEMORY_SCRIPT], env=command_environment(), cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     small, large = map(int, done.stdout.split())
     print(f"peak memory: {small} KiB, then {large} KiB")

@@ -13,7 +13,7 @@ from sweeps.tasks import Diagnose
 from tests.training.plain import burst, confirmation, plain_array_losses, trainer_for
 from tests.workloads import forms
 
-USUAL = Settings(learning_rate=0.01, batch_size=16)
+USUAL = Settings(learning_rate=0.01, batch_size=20)
 OPTIMIZERS = [
     kind
     for _, kind in sorted(vars(keras.optimizers).items())
@@ -23,11 +23,15 @@ OPTIMIZERS = [
 ]
 
 
-def assert_matches_plain_keras(build, settings=USUAL, *, steps=40, tolerance=2e-4, mode="graph", trainer=None, **config):
+def assert_matches_plain_keras(
+    build, settings=USUAL, *, steps=40, tolerance=2e-4, mode="graph", trainer=None, **config
+):
     trainer = trainer or trainer_for(build, **config)
     burst(trainer, replace(settings, learning_rate=3.0), steps=steps, seed=9, mode=mode)  # must leave nothing behind
     ours = burst(trainer, settings, steps=steps, mode=mode)
-    np.testing.assert_allclose(ours.losses, plain_array_losses(build, trainer, settings, steps=steps, seed=3), rtol=tolerance)
+    np.testing.assert_allclose(
+        ours.losses, plain_array_losses(build, trainer, settings, steps=steps, seed=3), rtol=tolerance
+    )
     return ours
 
 
@@ -41,21 +45,31 @@ def test_form_matches_plain_keras_learns_and_shows_no_fault(build):
 
     tolerance = 2e-2 if "mixed" in build.__name__ else 2e-4
     settings = replace(USUAL, init_scale=0.5, clip=0.5)
-    assert label(assert_matches_plain_keras(build, settings, tolerance=tolerance, mode=profile.mode, trainer=trainer)) is Outcome.STABLE
+    assert (
+        label(assert_matches_plain_keras(build, settings, tolerance=tolerance, mode=profile.mode, trainer=trainer))
+        is Outcome.STABLE
+    )
     assert label(confirmation(trainer, settings, steps=60)) is Outcome.STABLE
 
 
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 @pytest.mark.parametrize("kind", [keras.optimizers.SGD, keras.optimizers.Adam])
 def test_burst_matches_plain_keras_unclipped(kind, mode):
-    assert_matches_plain_keras(lambda: (forms.compiled(forms.mlp(), kind(0.01)), forms.table()), mode=mode)
+    assert_matches_plain_keras(
+        lambda: (forms.compiled(forms.mlp(), kind(0.01)), forms.table()), replace(USUAL, batch_size=32), mode=mode
+    )
 
 
 @pytest.mark.parametrize("clip_mode", ["global_norm", "norm", "value"])
 @pytest.mark.parametrize("kind", [keras.optimizers.SGD, keras.optimizers.Adam])
 def test_each_clip_mode_matches_plain_keras_also_on_sparse_gradients(kind, clip_mode):
     def build():
-        stack = [keras.Input((5,), dtype="int64"), keras.layers.Embedding(7, 4), keras.layers.Flatten(), keras.layers.Dense(3)]
+        stack = [
+            keras.Input((5,), dtype="int64"),
+            keras.layers.Embedding(7, 4),
+            keras.layers.Flatten(),
+            keras.layers.Dense(3),
+        ]
         return forms.compiled(keras.Sequential(stack), kind(0.01)), forms.tokens()
 
     trainer = trainer_for(build, clip_mode=clip_mode)
@@ -67,7 +81,9 @@ def test_each_clip_mode_matches_plain_keras_also_on_sparse_gradients(kind, clip_
 
 @pytest.mark.parametrize("kind", OPTIMIZERS, ids=lambda kind: kind.__name__)
 def test_every_optimizer_matches_plain_keras(kind):
-    assert_matches_plain_keras(lambda: (forms.compiled(forms.mlp(), kind(0.01)), forms.table()), replace(USUAL, init_scale=2), steps=13)
+    assert_matches_plain_keras(
+        lambda: (forms.compiled(forms.mlp(), kind(0.01)), forms.table()), replace(USUAL, init_scale=2), steps=13
+    )
 
 
 @pytest.mark.parametrize(
@@ -87,7 +103,10 @@ def test_optimizer_options_match_plain_keras(options):
 
     trainer = trainer_for(build)
     assert trainer.own.clip == next((value for name, value in options.items() if "clip" in name), None)
-    assert label(assert_matches_plain_keras(build, replace(USUAL, clip=trainer.own.clip), trainer=trainer)) is not Outcome.NON_FINITE
+    assert (
+        label(assert_matches_plain_keras(build, replace(USUAL, clip=trainer.own.clip), trainer=trainer))
+        is not Outcome.NON_FINITE
+    )
 
 
 def test_mobilenet_matches_plain_keras_and_its_lagging_statistics_are_no_collapse():

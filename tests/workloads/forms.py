@@ -127,7 +127,9 @@ class Autoencoder(keras.Model):
         x = data[0] if isinstance(data, tuple) else data
         with tf.GradientTape() as tape:
             loss = ops.mean(ops.square(self.decoder(self.encoder(x)) - x))
-        self.optimizer.apply_gradients(zip(tape.gradient(loss, self.trainable_weights), self.trainable_weights, strict=True))
+        self.optimizer.apply_gradients(
+            zip(tape.gradient(loss, self.trainable_weights), self.trainable_weights, strict=True)
+        )
         self.tracker.update_state(loss)
         return {"total_loss": self.tracker.result()}
 
@@ -137,7 +139,12 @@ def own_step_and_loss():
 
 
 def lstm():
-    stack = [keras.Input((None,), dtype="int64"), layers.Embedding(7, 6, mask_zero=True), layers.LSTM(6), layers.Dense(3)]
+    stack = [
+        keras.Input((None,), dtype="int64"),
+        layers.Embedding(7, 6, mask_zero=True),
+        layers.LSTM(6),
+        layers.Dense(3),
+    ]
     return compiled(keras.Sequential(stack)), tokens()
 
 
