@@ -18,6 +18,10 @@ class InputError(SweepError, ValueError):
     exit_status = 2
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM stopped a sweep. The message says how to resume it."""
+
+
 class IncurableError(SweepError):
     """The opening checks found a fault that no setting cures, so nothing was swept."""
 

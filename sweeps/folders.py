@@ -1,20 +1,41 @@
 """Where sweeps are kept, and finding the one that the user means."""
 
+import contextlib
 import json
+import logging
 import os
 import re
+import shutil
 import time
 from pathlib import Path
+from typing import Any
 
 from sweeps import ledger
-from sweeps.errors import InputError
+from sweeps.errors import InputError, SweepError
 
 RUNS = Path("stability-runs")
 LOG = "sweep.log"
+JOB_LOG = "job.log"
+LOCK = ".driver.lock"
+ANSWER = "boundary.json"
+TABLE = "bursts.csv"
+REPORT = "report.html"
+# A submitted job's copy of the user's files, packed and unpacked.
+CODE_ARCHIVE = "code.zip"
+CODE = "code"
+# Present while the folder only mirrors an MLflow run that is driven elsewhere.
+COPY_MARK = ".copy"
 # Written by the process that talks to MLflow, which must not write to the ledger.
 MLFLOW_LINK = "mlflow.json"
 
 Location = str | os.PathLike[str]
+
+_log = logging.getLogger(__name__)
+
+
+def slug(name: str) -> str:
+    """A sweep's name as it may stand in a path, a job id or a script."""
+    return re.sub(r"[^0-9A-Za-z_]+", "-", name).strip("-")[:40] or "sweep"
 
 
 def new_folder(name: str, out: Location | None) -> Path:
@@ -22,14 +43,10 @@ def new_folder(name: str, out: Location | None) -> Path:
     try:
         if out is not None:
             folder = Path(out).expanduser().absolute()
-            if (folder / ledger.FILE_NAME).exists():
-                raise InputError(
-                    f"{out} already holds a sweep. Choose another folder, or go on with `stability resume`."
-                )
             folder.mkdir(parents=True, exist_ok=True)
             return folder
         RUNS.mkdir(exist_ok=True)
-        stem = f"{re.sub(r'[^0-9A-Za-z_]+', '-', name).strip('-')[:40] or 'sweep'}-{time.strftime('%Y%m%d-%H%M%S')}"
+        stem = f"{slug(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
         for suffix in ("", *(f"-{number}" for number in range(2, 1000))):
             try:
                 (RUNS / f"{stem}{suffix}").mkdir()
@@ -41,20 +58,73 @@ def new_folder(name: str, out: Location | None) -> Path:
         raise InputError(f"Cannot create a folder at {out or RUNS}: {error.strerror}. Choose one with --out.") from None
 
 
-def find_folder(sweep: Location | None) -> Path:
-    """The folder that SWEEP names: a folder or an MLflow run id, or by default the latest sweep here."""
-    local = [path.parent for path in RUNS.glob(f"*/{ledger.FILE_NAME}")]
-    if sweep is None:
-        if not local:
-            raise InputError(f"There is no sweep in ./{RUNS}. Name a sweep's folder, or run `stability sweep` first.")
-        return max(local, key=_started).absolute()
-    for path in (Path(sweep).expanduser(), RUNS / sweep):
-        if os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it takes any text
+def new_ledger(folder: Path) -> ledger.Ledger:
+    """Create the ledger in a folder whose lock we hold. Only one that never recorded a burst is replaced."""
+    path = folder / ledger.FILE_NAME
+    taken = InputError(f"{folder} already holds a sweep. Choose another folder, or go on with `stability resume`.")
+    if (folder / ANSWER).exists():
+        raise taken
+    if path.exists() and path.stat().st_size:
+        with ledger.Ledger(folder) as old:
+            if old.bursts_done() or (old.fact("job") and old.fact("state") != ledger.State.FAILED):
+                raise taken
+        if (folder / CODE_ARCHIVE).exists():
+            shutil.rmtree(folder / CODE, ignore_errors=True)
+        for name in (ledger.FILE_NAME, MLFLOW_LINK, CODE_ARCHIVE, COPY_MARK):
+            (folder / name).unlink(missing_ok=True)
+    return ledger.Ledger(folder, create=True)
+
+
+def refuse_newer_answer(folder: Path) -> None:
+    """A damaged answer can be rebuilt from the ledger, but one that a later version wrote must stay."""
+    from sweeps import result
+
+    with contextlib.suppress(OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        if json.loads((folder / ANSWER).read_text(encoding="utf-8"))["format"] > result.FORMAT:
+            result.Result.load(folder)
+
+
+def find_folder(sweep: Location | None, *, failed_too: bool = False, refresh: bool = True) -> Path:
+    """The folder that SWEEP names: a folder, an MLflow run id or a job id, or by default the latest sweep here.
+
+    A sweep that is driven elsewhere is fetched from MLflow first.
+    """
+    from sweeps.reporting import remote
+
+    folder = _latest(failed_too) if sweep is None else _named(os.fspath(sweep))
+    if folder is None:
+        return remote.fetch(str(sweep))
+    if refresh and (folder / COPY_MARK).exists():
+        by_id = sweep is not None and folder.name != Path(sweep).name
+        if by_id or not (folder / ANSWER).exists() or _fact(folder, "state") != ledger.State.FINISHED:
+            remote.refresh(folder)
+    return folder
+
+
+def _local() -> list[Path]:
+    """The sweeps in ./stability-runs, latest first."""
+    ledgers = RUNS.absolute().glob(f"*/{ledger.FILE_NAME}")
+    started = {path.parent: _fact(path.parent, "started") or path.stat().st_mtime for path in ledgers}
+    return sorted(started, key=lambda folder: -started[folder])
+
+
+def _latest(failed_too: bool) -> Path:
+    if not (local := _local()):
+        raise InputError(f"There is no sweep in ./{RUNS}. Name a sweep's folder, or run `stability sweep` first.")
+    good = (f for f in local if failed_too or (f / ANSWER).exists() or _fact(f, "state") != ledger.State.FAILED)
+    if (folder := next(good, local[0])) != local[0]:
+        _log.warning("The latest sweep, %s, failed. This is about %s.", local[0].name, folder.name)
+    return folder
+
+
+def _named(name: str) -> Path | None:
+    for path in (Path(name).expanduser(), RUNS / name):
+        if name and os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it takes any text
             return (path if path.is_dir() else path.parent).absolute()
-    for folder in local:
-        if mlflow_link(folder).get("run_id") == str(sweep):
-            return folder.absolute()
-    raise InputError(f"There is no sweep {os.fspath(sweep)!r}. Give a sweep's folder, its MLflow run id or its job id.")
+    for folder in _local():
+        if mlflow_link(folder).get("run_id") == name or name in (_fact(folder, "job_ids") or []):
+            return folder
+    return None
 
 
 def mlflow_link(folder: Path) -> dict[str, str]:
@@ -71,13 +141,18 @@ def write_whole(path: Path, text: str) -> None:
     try:
         partial.write_text(text, encoding="utf-8", newline="")
         partial.replace(path)
+    except OSError as error:
+        raise SweepError(
+            f"Cannot write {path}: {error.strerror}. The bursts are kept: free some space on the disk or check the "
+            "folder's permissions, then run `stability resume`."
+        ) from error
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _started(folder: Path) -> float:
+def _fact(folder: Path, name: str) -> Any:
     try:
         with ledger.Ledger(folder) as opened:
-            return float(opened.fact("started") or 0)
-    except InputError:
-        return (folder / ledger.FILE_NAME).stat().st_mtime
+            return opened.fact(name)
+    except SweepError:
+        return None

@@ -5,6 +5,7 @@ import json
 import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,6 +30,14 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 _CURVES = ("losses", "gradient_norms")
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    INTERRUPTED = "interrupted"
+    FINISHED = "finished"
+    FAILED = "failed"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +116,7 @@ class Ledger:
         self.path = folder / FILE_NAME
         if not create and not self.path.is_file():
             raise InputError(f"{folder} is not a sweep's folder: it has no {FILE_NAME}. Check the path.")
-        with self._explained():
+        with self.explained():
             self._database = sqlite3.connect(self.path, timeout=BUSY_SECONDS)
             if create:
                 self._database.executescript(_SCHEMA)
@@ -125,33 +134,60 @@ class Ledger:
 
     def fact(self, name: str) -> Any:
         """A stored JSON value, or None."""
-        with self._explained():
+        with self.explained():
             row = self._database.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
             return json.loads(row[0]) if row else None
 
     def note(self, **facts: Any) -> None:
-        with self._explained(), self._database:
+        with self.explained(), self._database:
             rows = [(name, json.dumps(value)) for name, value in facts.items()]
             self._database.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
 
     def add(self, finished: Sequence[tuple[Record, Trace | None]]) -> None:
         """Record bursts, all or none."""
-        with self._explained(), self._database:
+        with self.explained(), self._database:
             rows = [(record.burst.number, json.dumps(asdict(record)), *_stored(trace)) for record, trace in finished]
             self._database.executemany("INSERT INTO bursts VALUES (?, ?, ?, ?, ?)", rows)
 
     def records(self) -> list[Record]:
         """Every burst in order, each with the outcome that its own trace gave."""
-        with self._explained():
+        with self.explained():
             rows = self._database.execute("SELECT record FROM bursts ORDER BY burst").fetchall()
             return [Record.from_dict(json.loads(text)) for (text,) in rows]
+
+    def bursts_done(self) -> int:
+        """How many bursts of the budget have run; confirmations are not part of it."""
+        with self.explained():
+            query = "SELECT count(*) FROM bursts WHERE json_extract(record, '$.burst.phase') != ?"
+            return int(self._database.execute(query, (Phase.CONFIRM.value,)).fetchone()[0])
+
+    def verify(self) -> None:
+        """Raise unless every page and every record can be read."""
+        with self.explained():
+            (verdict,) = self._database.execute("PRAGMA quick_check(1)").fetchone()
+            if verdict != "ok":
+                raise ValueError(" ".join(verdict.split()))
+        self.records()
+
+    def version(self) -> tuple[int, str]:
+        """A value that differs after any change."""
+        with self.explained():
+            query = "SELECT (SELECT count(*) FROM bursts), group_concat(name || value) FROM facts"
+            count, facts = self._database.execute(query).fetchone()
+            return count, facts
+
+    def copy_to(self, folder: Path) -> Path:
+        """Write a whole and consistent copy, also while the driver records bursts."""
+        with self.explained(), contextlib.closing(sqlite3.connect(folder / FILE_NAME)) as copy:
+            self._database.backup(copy)
+        return folder / FILE_NAME
 
     def settled_records(self) -> list[Record]:
         """Every burst in order, with its final outcome."""
         return settled(self.records(), (self.fact("config") or {}).get("constant_loss"))
 
     def trace(self, number: int) -> Trace | None:
-        with self._explained():
+        with self.explained():
             query = "SELECT measures, losses, gradient_norms FROM bursts WHERE burst = ? AND measures IS NOT NULL"
             if (row := self._database.execute(query, (number,)).fetchone()) is None:
                 return None
@@ -160,14 +196,16 @@ class Ledger:
             return Trace(**measures | curves | {"probe": Probe(**measures["probe"]) if measures["probe"] else None})
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
+        """Tell a disk that fails from a ledger that is damaged."""
         try:
             yield
-        except sqlite3.OperationalError as error:
-            raise SweepError(
-                f"Cannot use {self.path}: {error}. Check the disk's space and the folder's permissions."
-            ) from error
         except (sqlite3.DatabaseError, ValueError, KeyError, TypeError) as error:
+            if isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+                raise SweepError(
+                    f"Cannot use {self.path}: {error}. The disk may be full, or the folder read-only. "
+                    "The bursts so far are kept: free some space, then run `stability resume`."
+                ) from error
             raise InputError(f"{self.path} is damaged ({error}). Restore a copy of it, or sweep again.") from error
 
 

@@ -1,7 +1,9 @@
 """What a sweep needs from its workers, and the simplest workers: this process."""
 
+import contextlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Protocol
 
 from sweeps.runner import Runner
@@ -34,3 +36,25 @@ class InProcessPool:
 
     def receive(self, timeout_seconds: float) -> list[Reply]:
         return [self._runner.run(self._waiting.popleft())] if self._waiting else []
+
+
+class LazyPool(contextlib.ExitStack):
+    """Starts its workers only if a task needs them."""
+
+    def __init__(self, open_pool: Callable[[], contextlib.AbstractContextManager[Pool]]) -> None:
+        super().__init__()
+        self._open_pool = open_pool
+
+    @cached_property
+    def _pool(self) -> Pool:
+        return self.enter_context(self._open_pool())
+
+    @property
+    def workers(self) -> int:
+        return self._pool.workers
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        self._pool.submit(tasks)
+
+    def receive(self, timeout_seconds: float) -> list[Reply]:
+        return self._pool.receive(timeout_seconds)

@@ -31,6 +31,8 @@ def search(session: Session, space: Space, mode: Mode) -> None:
             for name, value in sampler.attributes(observation).items():
                 trial.set_user_attr(name, value)
             study.tell(trial, sampler.trial_value(observation))
+        if not session.time_to_search(len(running)):
+            break
         trial = study.ask()
         (number,) = session.launch(
             Phase.SEARCH, [sampler.suggest_settings(trial, space)], steps=config.steps, mode=mode

@@ -1,7 +1,12 @@
 """The driver's bookkeeping: number bursts, send them to workers, and record each answer once."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,12 +15,24 @@ from stability import Outcome, Settings
 from sweeps.config import Config
 from sweeps.errors import InputError, SweepError
 from sweeps.ledger import Ledger, Record, settled
+from sweeps.plan import CONFIRM_FACTOR
 from sweeps.pool import Pool
 from sweeps.tasks import Burst, Mode, Phase, Reply, Task
 
 POLL_SECONDS = 0.25
 # When this many bursts have run and all ended in an error, the rest would too.
 HOPELESS_ERRORS = 6
+# Under a time budget, confirmation gets what it should need with this margin, but at most this share of the whole.
+CONFIRM_MARGIN = 1.5
+MAX_CONFIRM_SHARE = 0.4
+# This share is kept for the last fit, and for what the bursts' own times do not show.
+FIT_SHARE = 0.1
+# A burst's cost is the median of this many, which passes over those that traced the model.
+RECENT_BURSTS = 15
+
+
+class OutOfTime(Exception):
+    """The time budget ended while bursts were awaited."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +54,66 @@ class Session:
     def __init__(self, config: Config, ledger: Ledger, pool: Pool, watcher: Watcher | None = None) -> None:
         self.config, self.ledger, self.pool = config, ledger, pool
         self.records = {record.burst.number: record for record in ledger.records()}
-        self.watch: Watcher = watcher or (lambda tick: None)
+        self.out_of_time = False
+        self._watcher = watcher
+        self._deadline = time.monotonic() + (config.time_budget_seconds or math.inf)
+        self._recent_seconds: deque[float] = deque(maxlen=RECENT_BURSTS)
         self._free = (number for number in itertools.count() if number not in self.records)
         self.swept = len(self.of(Phase.BRACKET, Phase.SEARCH))
         self._diverged = sum(record.outcome.diverged for record in self.of(Phase.BRACKET, Phase.SEARCH))
+
+    def watch(self, tick: Tick) -> None:
+        """Show progress. A stage that waits for workers ends here when the time budget does."""
+        if self._watcher:
+            self._watcher(tick)
+        if tick.stage in ("preflight", *Phase) and time.monotonic() > self._deadline:
+            self.out_of_time = True
+            raise OutOfTime
+
+    def time_to_search(self, running: int) -> bool:
+        """Whether one more burst leaves time for the running ones, and for confirming the answer."""
+        if (budget := self.config.time_budget_seconds) is None or not self._recent_seconds:
+            return True
+        workers, seconds = self.pool.workers, statistics.median(self._recent_seconds)
+        confirming = CONFIRM_MARGIN * CONFIRM_FACTOR * math.ceil(self.config.confirm_seeds / workers)
+        reserve = min(confirming * seconds + FIT_SHARE * budget, MAX_CONFIRM_SHARE * budget)
+        reserve += seconds * math.ceil((running + 1) / workers)
+        self.out_of_time = time.monotonic() + reserve > self._deadline
+        return not self.out_of_time
+
+    @contextlib.contextmanager
+    def needing_time(self) -> Iterator[None]:
+        """A step without which there is no answer at all."""
+        try:
+            yield
+        except OutOfTime:
+            raise self._no_time() from None
+
+    @contextlib.contextmanager
+    def cut_short(self) -> Iterator[None]:
+        """Let bracketing settle for the bursts that it has, and leave the ranges open for a resumption."""
+        if all(record.outcome is Outcome.ERROR for record in self.records.values()):
+            raise self._no_time()
+        config, space = self.config, self.ledger.fact("space")
+        self.config = config.model_copy(update={"bursts": 1})
+        try:
+            yield
+        finally:
+            self.config = config
+            self.ledger.note(space=space)
+
+    def time_notes(self) -> list[str]:
+        if not self.out_of_time:
+            return []
+        done, total = self.swept, self.config.bursts
+        when = "during confirmation" if done >= total else f"after {done} of {total} bursts"
+        return [f"The time budget ended the sweep {when}. `stability resume` runs the rest."]
+
+    def _no_time(self) -> SweepError:
+        return SweepError(
+            f"The time budget of {self.config.time_budget_seconds:g} seconds ended before the first burst did. "
+            "Go on with `stability resume --time-budget SECONDS`."
+        )
 
     def of(self, *phases: Phase) -> list[Record]:
         """The recorded bursts of these phases, in order, each with the outcome that its own trace gave."""
@@ -85,6 +158,8 @@ class Session:
             self.records[record.burst.number] = record
             self.swept += record.burst.phase is not Phase.CONFIRM
             self._diverged += record.burst.phase is not Phase.CONFIRM and record.outcome.diverged
+            if record.steps_run == self.config.steps:
+                self._recent_seconds.append(record.seconds)
         if len(self.records) >= min(HOPELESS_ERRORS, self.config.bursts):
             self._stop_if_only_errors()
 

@@ -1,15 +1,33 @@
 """The `stability` command. Each module's `app` holds the commands of one topic."""
 
+import logging
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from sweeps.cli import answers, diagnosing, jobs, reviewing, running
 from sweeps.cli.output import fail
-from sweeps.errors import SweepError
+from sweeps.errors import Interrupted, SweepError
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Interrupted as stop:  # Typer would end without a word
+            raise SweepError(str(stop)) from stop
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"Warning: {record.getMessage()}", file=sys.stderr)  # a progress bar redirects it, to print above itself
+
 
 app = typer.Typer(
     name="stability",
+    cls=_Commands,
     help="Find where your model's training blows up, and which settings are safe.",
     epilog="Try it: stability sweep digits\n\nYour model: stability sweep train.py:build",
     add_completion=False,
@@ -21,6 +39,7 @@ for topic in (running, answers, diagnosing, jobs, reviewing):
 
 
 def main() -> None:
+    logging.getLogger("sweeps").addHandler(_Warnings(logging.WARNING))
     try:
         app(prog_name="stability")
     except SweepError as error:

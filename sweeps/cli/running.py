@@ -1,55 +1,95 @@
-"""The commands that run a sweep and follow it."""
+"""The commands that run a sweep."""
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 from sweeps import api
 from sweeps.cli import options
-from sweeps.cli.output import finish_sweep, print_json
-from sweeps.folders import find_folder
-from sweeps.ledger import Ledger
-from sweeps.tasks import Phase
+from sweeps.cli.output import finish_sweep
 
 app = typer.Typer()
 
+Out = Annotated[
+    str | None, typer.Option(metavar="DIR", help="The sweep's folder. Default: a new one in ./stability-runs.")
+]
+Bursts = Annotated[int | None, typer.Option(metavar="N", help="How many bursts to run. Default: 128.")]
+Steps = Annotated[int | None, typer.Option(metavar="N", help="Steps in a burst. Default: 200.")]
+Workers = Annotated[int | None, typer.Option(metavar="N", help="Default: one per GPU, else one per core.")]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="Default: 0.")]
+TimeBudget = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="End after about this long, with the best answer so far.")
+]
+IgnoreFindings = Annotated[
+    bool, typer.Option("--ignore-findings", help="Sweep in spite of a fault that no setting cures.")
+]
+Address = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Join this Ray cluster from one of its nodes. Default: RAY_ADDRESS."),
+]
 
-@app.command(epilog="Example: stability sweep train.py:build --bursts 256")
+
+@app.command(epilog=options.examples("stability sweep digits", "stability sweep train.py:build --bursts 256"))
 def sweep(
     target: options.Target,
-    out: Annotated[
-        str | None,
-        typer.Option(metavar="DIR", help="The sweep's folder. Default: a new one in ./stability-runs."),
-    ] = None,
-    bursts: Annotated[int | None, typer.Option(metavar="N", help="How many bursts to run. Default: 128.")] = None,
-    steps: Annotated[int | None, typer.Option(metavar="N", help="Steps in a burst. Default: 200.")] = None,
-    workers: Annotated[int | None, typer.Option(metavar="N", help="Default: one per GPU, else one per core.")] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Default: 0.")] = None,
-    ignore_findings: Annotated[
-        bool, typer.Option("--ignore-findings", help="Sweep in spite of a fault that no setting cures.")
-    ] = False,
+    out: Out = None,
+    bursts: Bursts = None,
+    steps: Steps = None,
+    workers: Workers = None,
+    seed: Seed = None,
+    time_budget: TimeBudget = None,
+    address: Address = None,
+    ignore_findings: IgnoreFindings = False,
     as_json: options.Json = False,
 ) -> None:
     """Map where training diverges, and recommend safe settings."""
-    result = api.run(
-        target,
-        out=out,
-        bursts=bursts,
-        steps=steps,
-        workers=workers,
-        seed=seed,
-        ignore_findings=ignore_findings or None,
-    )
-    finish_sweep(result, as_json=as_json)
+    with _warnings() as problems:
+        result = api.run(
+            target,
+            out=out,
+            address=address,
+            bursts=bursts,
+            steps=steps,
+            workers=workers,
+            seed=seed,
+            time_budget_seconds=time_budget,
+            ignore_findings=ignore_findings or None,
+        )
+    finish_sweep(result, as_json=as_json, problems=problems)
 
 
-@app.command(epilog="Example: stability status --json")
-def status(sweep: options.Sweep = None, as_json: options.Json = False) -> None:
-    """Show how far a sweep is."""
-    with Ledger(find_folder(sweep)) as ledger:
-        state, total = ledger.fact("state"), ledger.fact("config")["bursts"]
-        done = sum(record.burst.phase is not Phase.CONFIRM for record in ledger.records())
-    if as_json:
-        print_json({"state": state, "bursts_done": done, "bursts": total})
-    else:
-        typer.echo(f"{state}: {done} of {total} bursts")
+@app.command(epilog=options.examples("stability resume", "stability resume --bursts 256"))
+def resume(
+    sweep: options.Sweep = None,
+    bursts: Annotated[
+        int | None, typer.Option(metavar="N", help="Extend the sweep to this many bursts in all.")
+    ] = None,
+    workers: Workers = None,
+    time_budget: TimeBudget = None,
+    address: Address = None,
+    as_json: options.Json = False,
+) -> None:
+    """Carry on a sweep that was interrupted, extend a finished one, or upload what MLflow missed."""
+    with _warnings() as problems:
+        result = api.resume(sweep, bursts=bursts, workers=workers, time_budget_seconds=time_budget, address=address)
+    finish_sweep(result, as_json=as_json, problems=problems)
+
+
+@contextlib.contextmanager
+def _warnings() -> Iterator[list[str]]:
+    """Collect the warnings that a sweep logs, to repeat them beside its answer."""
+    texts: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            texts.append(record.getMessage())
+
+    logger = logging.getLogger("sweeps")
+    logger.addHandler(collector := Collector(logging.WARNING))
+    try:
+        yield texts
+    finally:
+        logger.removeHandler(collector)

@@ -1,5 +1,6 @@
-"""Workers on Ray. No other package imports it, and it runs in processes of its own."""
+"""Workers on Ray, and jobs on Ray and Slurm. No other package imports Ray, and it runs in processes of its own."""
 
+from sweeps.cluster.messages import Cluster
 from sweeps.cluster.pool import RayPool
 
-__all__ = ["RayPool"]
+__all__ = ["Cluster", "RayPool"]

@@ -1,68 +1,49 @@
-"""The queue that workers lease tasks from. It runs as a Ray actor."""
+"""The queue that workers lease tasks from. It runs as a Ray actor, on the driver's node."""
 
 import asyncio
 import contextlib
-import math
-from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from sweeps.tasks import Failure, Reply, Task
+from sweeps.cluster.leases import Leases, Message
+from sweeps.tasks import Reply, Task
 
-# A task that has taken this many workers down with it ends as an error.
-MAX_ATTEMPTS = 3
 # A waiting call returns empty after this long, so that none outlives its caller by much.
 WAIT_SECONDS = 2.0
 
+T = TypeVar("T")
+
 
 class Broker:
+    """Leases, for callers that wait."""
+
     def __init__(self) -> None:
-        self._waiting: deque[Task] = deque()
-        self._leases: dict[str, list[Task]] = {}
-        self._losses: Counter[Task] = Counter()
-        self._replies: list[Reply] = []
+        self._leases = Leases()
         self._changed = asyncio.Condition()
 
-    async def put(self, tasks: list[Task]) -> None:
+    async def tell(self, event: Callable[..., None], *arguments: Any) -> None:
+        """Call a method of Leases."""
         async with self._changed:
-            self._waiting.extend(tasks)
+            event(self._leases, *arguments)
             self._changed.notify_all()
-
-    async def replies(self) -> list[Reply]:
-        async with self._changed:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait_for(lambda: self._replies), WAIT_SECONDS)
-            ready, self._replies = self._replies, []
-            return ready
 
     async def exchange(self, worker: str, replies: list[Reply], most: int) -> list[Task]:
-        """Take a worker's replies, and lease it up to `most` tasks. What it held and did not answer is lost."""
+        """Take a worker's replies, and lease it up to `most` tasks."""
+        await self.tell(Leases.answer, worker, replies)
+        return await self._wait_for(lambda: self._leases.lease(worker, most))
+
+    async def messages(self) -> list[Message]:
+        """What has come for the driver."""
+
+        def take() -> list[Message]:
+            ready, self._leases.outbox = self._leases.outbox, []
+            return ready
+
+        return await self._wait_for(take)
+
+    async def _wait_for(self, take: Callable[[], list[T]]) -> list[T]:
         async with self._changed:
-            answered = {reply.task for reply in replies}
-            self._requeue([task for task in self._leases.get(worker, []) if task not in answered])
-            lease: list[Task] = []
-            self._leases[worker] = lease
-            self._replies += replies
-            self._changed.notify_all()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait_for(lambda: self._waiting), WAIT_SECONDS)
-            if self._leases.get(worker) is not lease:
-                return []  # the worker died while it waited
-            fair = math.ceil(len(self._waiting) / (2 * len(self._leases)))
-            # A task that was lost runs alone, so that it cannot take others down again.
-            while len(lease) < min(most, fair) and not (lease and self._losses[lease[0]]):
-                lease.append(self._waiting.popleft())
-            return lease
-
-    async def lose(self, worker: str) -> None:
-        """A worker died: its tasks go to the others."""
-        async with self._changed:
-            self._requeue(self._leases.pop(worker, []))
-            self._changed.notify_all()
-
-    def _requeue(self, tasks: list[Task]) -> None:
-        for task in reversed(tasks):
-            self._losses[task] += 1
-            if self._losses[task] < MAX_ATTEMPTS:
-                self._waiting.appendleft(task)
-            else:
-                message = f"Its worker died or timed out {MAX_ATTEMPTS} times. See sweep.log."
-                self._replies.append(Reply(task=task, failure=Failure(message=message)))
+                async with asyncio.timeout(WAIT_SECONDS):
+                    return await self._changed.wait_for(take)
+            return []

@@ -1,88 +1,126 @@
-"""The host process: start Ray, keep the Tune trials alive, and relay between the driver and the broker."""
+"""The host process: start or join Ray, keep the Tune trials alive, and relay between the driver and the broker."""
 
-import math
 import os
+import queue
 import shutil
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from sweeps.cluster import settings
 from sweeps.cluster.broker import Broker
-from sweeps.cluster.messages import Capacity, Launch
+from sweeps.cluster.leases import Leases
+from sweeps.cluster.messages import Capacity, Cluster, Fatal, Launch
 from sweeps.cluster.processes import kill_session
+from sweeps.credentials import scrub, scrub_output
+from sweeps.tasks import Failure, Reply, Task
 
-# The smallest store that Ray accepts; tasks and replies are too small to use it.
-OBJECT_STORE_BYTES = 80 * 2**20
-# Each CPU worker holds a TensorFlow, so a large machine gets this many workers with several threads each.
-MAX_CPU_WORKERS = 16
+# A cluster of the user's that refuses our token never says so, and Ray would try for minutes.
+JOIN_SECONDS = 90.0
+
+_sending = threading.Lock()
 
 
 def serve(channel: Connection, launch: Launch) -> None:
-    config = launch.job.config
-    ray.init(
-        address="local",
-        include_dashboard=False,
-        object_store_memory=OBJECT_STORE_BYTES,
-        _temp_dir=launch.temp,
-    )
-    cores, gpus = (int(ray.cluster_resources().get(name, 0)) for name in ("CPU", "GPU"))
-    workers = config.workers or gpus * config.workers_per_gpu or min(cores, MAX_CPU_WORKERS)
-    # Ray counts in ten-thousandths, so a share is rounded down to still fit.
-    shares = {"CPU": min(cores / workers, 1), "GPU": 1 / math.ceil(workers / gpus) if gpus else 0}
-    resources = {name: math.floor(share * 1000) / 1000 for name, share in shares.items() if share}
-    broker: Any = ray.remote(Broker).options(num_cpus=0).remote()
-    channel.send(Capacity(workers=workers))
+    def send(message: object) -> None:
+        with _sending:
+            channel.send(message)
+
+    def in_background(action: Callable[[], None]) -> None:
+        threading.Thread(target=_then_end, args=(action, launch, channel), daemon=True).start()
+
+    submitted: queue.SimpleQueue[list[Task]] = queue.SimpleQueue()
+
+    def listen() -> None:
+        while True:
+            submitted.put(channel.recv())
+
+    in_background(listen)  # from the first moment, so that the driver's death is noticed while Ray starts
+    _start_ray(launch, send)
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    broker: Any = ray.remote(Broker).options(num_cpus=0, scheduling_strategy=here, max_concurrency=10_000).remote()
 
     def pass_tasks() -> None:
         while True:
-            broker.put.remote(channel.recv())
+            broker.tell.remote(Leases.put, submitted.get())
 
-    def pass_replies() -> None:
+    def pass_messages() -> None:
         while True:
-            if replies := ray.get(broker.replies.remote()):
-                channel.send(replies)
+            messages = ray.get(broker.messages.remote())
+            if replies := [message for message in messages if isinstance(message, Reply)]:
+                send(replies)
+            for message in messages:
+                if not isinstance(message, Reply):
+                    send(message)
 
-    for relay in (pass_tasks, pass_replies):
-        threading.Thread(target=_then_end, args=(relay, launch), daemon=True).start()
-    _run_trials(launch, broker, workers=workers, resources=resources, threads=max(cores // workers, 1))
+    in_background(pass_tasks)
+    in_background(pass_messages)
+    from sweeps.cluster import trials  # Tune is imported while the broker starts
 
-
-def _run_trials(launch: Launch, broker: Any, *, workers: int, resources: dict[str, float], threads: int) -> None:
-    from ray import tune
-
-    from sweeps.cluster.worker import work
-
-    class ReleaseLeases(tune.Callback):
-        def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-            broker.lose.remote(trial.trial_id)
-
-    os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(workers)
-    trainable = tune.with_parameters(work, launch=launch, broker=broker, threads=threads)
-    tune.Tuner(
-        tune.with_resources(trainable, resources),
-        tune_config=tune.TuneConfig(num_samples=workers),
-        run_config=tune.RunConfig(
-            name="sweep",
-            storage_path=str(Path(launch.temp) / "tune"),
-            failure_config=tune.FailureConfig(max_failures=-1),
-            callbacks=[ReleaseLeases()],
-            verbose=0,
-        ),
-    ).fit()
+    send(Capacity(workers=trials.current_slots(launch).count))
+    trials.run_trials(launch, broker)
 
 
-def _then_end(action: Callable[[], None], launch: Launch) -> None:
-    """Whatever ends `action`, the driver's death above all, ends Ray too."""
+def _start_ray(launch: Launch, send: Callable[[object], None]) -> None:
+    runtime_env: dict[str, Any] = {"pip": list(launch.requirements)} if launch.requirements else {}
+    if launch.cluster in (Cluster.JOINED, Cluster.RAY_JOB):
+        if launch.working_directory:
+            runtime_env |= {"working_dir": launch.working_directory, "env_vars": settings.EVERYWHERE}
+        _join(launch.address, runtime_env, send)
+        return
+    # On Slurm the head runs no workers: every node, this one too, joins it in the same way.
+    idle = launch.cluster is Cluster.SLURM
+    ray.init(
+        address="local",
+        num_cpus=0 if idle else None,
+        num_gpus=0 if idle or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else None,
+        include_dashboard=False,
+        object_store_memory=settings.OBJECT_STORE_BYTES,
+        runtime_env=runtime_env,
+        _temp_dir=launch.temp,
+    )
+    if launch.cluster is Cluster.SLURM:
+        from sweeps.cluster.slurm import start_nodes
+
+        start_nodes(ray.get_runtime_context().gcs_address, joined=lambda: len(ray.nodes()) - 1)  # type: ignore[no-untyped-call]
+
+
+def _join(address: str, runtime_env: dict[str, Any], send: Callable[[object], None]) -> None:
+    def refuse(cause: str) -> None:
+        message = (
+            f"Cannot join the Ray cluster at {address}: {scrub(cause)}\nRun this on one of its nodes, with the "
+            "cluster's token in RAY_AUTH_TOKEN. From any other machine, use `stability submit`."
+        )
+        send(Fatal(Failure(message=message, bad_input=True)))
+
+    patience = threading.Timer(JOIN_SECONDS, refuse, [f"no answer within {JOIN_SECONDS:g} seconds."])
+    patience.daemon = True
+    patience.start()
+    try:
+        ray.init(address=address, runtime_env=runtime_env)
+    except Exception as error:
+        refuse(str(error).strip().partition("\n")[0])
+        raise
+    finally:
+        patience.cancel()
+
+
+def _then_end(action: Callable[[], None], launch: Launch, channel: Connection) -> NoReturn:
+    """Whatever ends `action`, the driver's death above all, ends every process of ours."""
     try:
         action()
-    except (EOFError, ConnectionError):
+    except (EOFError, BrokenPipeError, ConnectionResetError, SystemExit):
         pass
+    except ray.exceptions.RuntimeEnvSetupError as error:
+        failure = Failure(message=f"Installing the requirements failed.\n{scrub(str(error))[-3000:]}", bad_input=True)
+        with _sending:
+            channel.send(Fatal(failure))
     except BaseException:
         traceback.print_exc()
     finally:
@@ -92,7 +130,8 @@ def _then_end(action: Callable[[], None], launch: Launch) -> None:
 
 
 if __name__ == "__main__":
+    scrub_output()
     driver = Connection(int(sys.argv[1]))
     os.set_inheritable(driver.fileno(), False)
     first = driver.recv()
-    _then_end(lambda: serve(driver, first), first)
+    _then_end(lambda: serve(driver, first), first, driver)

@@ -1,8 +1,19 @@
 """What the driver and the host process tell each other, besides lists of tasks and of replies."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from sweeps.config import Job
+from sweeps.tasks import Failure
+
+
+class Cluster(Enum):
+    """Where the workers run."""
+
+    PRIVATE = auto()  # a Ray of our own on this machine
+    JOINED = auto()  # a running cluster, to which we send the code
+    RAY_JOB = auto()  # the cluster that runs this process as a job, and has the code already
+    SLURM = auto()  # a Ray of our own over this job's allocation, which shares a file system
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,8 +21,12 @@ class Launch:
     """The driver's first message."""
 
     job: Job
-    home: str  # the user's real home folder, for their code
     temp: str
+    cluster: Cluster = Cluster.PRIVATE
+    address: str = "local"
+    working_directory: str | None = None
+    requirements: tuple[str, ...] = ()
+    sent_from: str | None = None  # the driver's folder of which each node has a copy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,3 +34,17 @@ class Capacity:
     """How many workers the sweep has."""
 
     workers: int
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the user should hear, while the sweep goes on."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """No task can run."""
+
+    failure: Failure

@@ -1,70 +1,79 @@
 """The driver's end of the workers. Ray itself runs in a host process, so it leaves the user's process alone."""
 
-import math
+import contextlib
+import logging
+import os
 import secrets
-import shutil
-import site
 import socket
 import subprocess
 import sys
-import tempfile
+import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Self
 
-from sweeps import folders
-from sweeps.cluster.messages import Capacity, Launch
+from sweeps import bundle, folders
+from sweeps.cluster import settings
+from sweeps.cluster.messages import Capacity, Cluster, Fatal, Launch, Notice
 from sweeps.cluster.processes import kill_session
 from sweeps.config import Job
+from sweeps.credentials import scrub
 from sweeps.environment import child_environment
-from sweeps.errors import SweepError
+from sweeps.errors import InputError, SweepError
 from sweeps.tasks import Reply, Task
 
-# Ray's sockets lie 60 characters below its temporary folder, and a socket's path may have 107 at most.
-MAX_TEMP_PATH = 20
 LOG_TAIL_LINES = 15
+# Ray itself tries for many minutes to reach a cluster that is not there.
+CONNECT_SECONDS = 5.0
+# A cluster of the user's frees our workers sooner if the host says goodbye.
+GOODBYE_SECONDS = 2.0
+
+_log = logging.getLogger(__name__)
 
 
 class RayPool:
-    """Long-lived Ray Tune trials on a private local Ray, which ends with this pool or with the driver."""
+    """Long-lived Ray Tune trials, which end with this pool or with the driver.
 
-    def __init__(self, job: Job, folder: Path) -> None:
+    They run on a private local Ray, unless `address` names a cluster to join or `cluster` says otherwise.
+    """
+
+    def __init__(self, job: Job, folder: Path, *, address: str | None = None, cluster: Cluster | None = None) -> None:
         self._job = job
         self._log = folder / folders.LOG
+        self._cluster = cluster or (Cluster.JOINED if address else Cluster.PRIVATE)
+        self._address = address or ("auto" if self._cluster is Cluster.RAY_JOB else "local")
         self._workers: int | None = None
         self._early: list[Reply] = []
 
     def __enter__(self) -> Self:
-        temp = tempfile.gettempdir()
-        self._temp = Path(tempfile.mkdtemp(prefix="sw", dir=temp if len(temp) <= MAX_TEMP_PATH else "/tmp"))
-        # Without this file in its home, Ray asks three cloud metadata services where it is running.
-        (self._temp / "ray_bootstrap_config.yaml").write_text("{}")
-        ours, theirs = socket.socketpair()
-        with self._log.open("ab") as log, theirs:
-            self._host = subprocess.Popen(
-                [sys.executable, "-m", "sweeps.cluster.host", str(theirs.fileno())],
-                env=child_environment() | _local_ray(self._temp),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self._channel = Connection(ours.detach())
-        self._send(Launch(job=self._job, home=str(Path.home()), temp=str(self._temp)))
+        with contextlib.ExitStack() as stack:
+            temp = stack.enter_context(settings.short_temp())
+            launch = self._launch(temp, stack)
+            ours, theirs = socket.socketpair()
+            self._channel = stack.enter_context(Connection(ours.detach()))
+            with self._log.open("ab") as log, theirs:
+                self._host = subprocess.Popen(
+                    [sys.executable, "-m", "sweeps.cluster.host", str(theirs.fileno())],
+                    env=self._environment(temp),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            stack.callback(self._end_host)
+            self._send(launch)
+            self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        kill_session(self._host.pid)
-        self._host.wait()
-        self._channel.close()
-        shutil.rmtree(self._temp, ignore_errors=True)
+        self._cleanup.close()
 
     @property
     def workers(self) -> int:
         while self._workers is None:
-            self._early += self._read(math.inf)
+            self._early += self._read(1.0)
         return self._workers
 
     def submit(self, tasks: Sequence[Task]) -> None:
@@ -77,37 +86,90 @@ class RayPool:
             replies += self._read(0)
         return replies
 
+    def _launch(self, temp: Path, stack: contextlib.ExitStack) -> Launch:
+        working_directory = sent_from = None
+        if self._cluster is Cluster.JOINED:
+            _refuse_unreachable(self._address)
+            code = bundle.gather(self._job)
+            working_directory = str(stack.enter_context(bundle.working_directory(code, temp)))
+            sent_from = code and code.root
+        elif self._cluster is Cluster.RAY_JOB:
+            sent_from = bundle.unpacked(self._log.parent)
+        installs = self._cluster in (Cluster.JOINED, Cluster.SLURM)
+        return Launch(
+            job=self._job,
+            temp=str(temp),
+            cluster=self._cluster,
+            address=self._address,
+            working_directory=working_directory,
+            requirements=tuple(bundle.requirements(self._job)) if installs else (),
+            sent_from=str(sent_from) if sent_from else None,
+        )
+
+    def _environment(self, temp: Path) -> dict[str, str]:
+        variables = child_environment() | settings.EVERYWHERE
+        if self._cluster in (Cluster.JOINED, Cluster.RAY_JOB):
+            return variables | settings.users_token()
+        for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH", "RAY_JOB_CONFIG_JSON_ENV_VAR"):
+            variables.pop(name, None)
+        variables |= settings.quiet_home(temp) | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        if self._cluster is Cluster.PRIVATE:
+            return variables | settings.LOOPBACK_ONLY | {"TMPDIR": str(temp)}
+        return variables | (settings.LOOPBACK_ONLY if os.environ.get("SLURM_JOB_NUM_NODES") == "1" else {})
+
+    def _end_host(self) -> None:
+        try:
+            if self._cluster is not Cluster.PRIVATE:
+                self._channel.close()
+                deadline = time.monotonic() + GOODBYE_SECONDS
+                # The host is not reaped yet, so that its number cannot pass to another session.
+                while time.monotonic() < deadline and not os.waitid(
+                    os.P_PID, self._host.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
+                ):
+                    time.sleep(0.05)
+        finally:
+            kill_session(self._host.pid)
+            self._host.wait()
+
     def _send(self, message: object) -> None:
         try:
             self._channel.send(message)
         except OSError:
-            raise self._died() from None
+            while True:  # its last words may say why, and the end of them raises
+                self._read(1.0)
 
     def _read(self, timeout_seconds: float) -> list[Reply]:
         try:
-            message = self._channel.recv() if self._channel.poll(min(timeout_seconds, 60)) else []
+            message = self._channel.recv() if self._channel.poll(timeout_seconds) else []
         except (EOFError, OSError):
-            raise self._died() from None
+            raise SweepError(f"Ray stopped unexpectedly. {self._tail()}") from None
         if isinstance(message, Capacity):
             self._workers = message.workers
-            return []
-        return list(message)
+        elif isinstance(message, Notice):
+            _log.warning(message.text)
+        elif isinstance(message, Fatal):
+            if (failure := message.failure).bad_input:
+                raise InputError(failure.message)
+            raise SweepError(f"The workers cannot start. {failure.message}\n{failure.traceback or self._tail()}")
+        else:
+            return list(message)
+        return []
 
-    def _died(self) -> SweepError:
+    def _tail(self) -> str:
         tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:])
-        return SweepError(f"Ray stopped unexpectedly. The end of {self._log}:\n{tail}")
+        return f"The end of {self._log}:\n{scrub(tail)}"
 
 
-def _local_ray(temp: Path) -> dict[str, str]:
-    return {
-        "HOME": str(temp),
-        "PYTHONUSERBASE": site.getuserbase(),  # packages installed with `--user` lie under the real home
-        "TMPDIR": str(temp),
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every service on loopback
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        "RAY_CHDIR_TO_TRIAL_DIR": "0",
-        "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-        "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    }
+def _refuse_unreachable(address: str) -> None:
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not host or not port.isdecimal():
+        raise InputError(
+            f"Cannot join {scrub(address)!r}. On a node of the cluster give `auto` or the head's HOST:PORT, such as "
+            "10.0.0.1:6379. From any other machine use `stability submit` with the dashboard's address."
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=CONNECT_SECONDS).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"No Ray cluster answers at {address} ({error}). Check the head's address.") from None

@@ -1,52 +1,103 @@
 """One long-lived Ray Tune trial: load the workload once, then pull tasks until the sweep ends."""
 
+import contextlib
 import faulthandler
 import os
 import socket
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import ray
-from ray import tune
 
+from sweeps import bundle
+from sweeps.cluster.leases import Leases
 from sweeps.cluster.messages import Launch
+from sweeps.cluster.settings import REAL_HOME
+from sweeps.credentials import scrub
 from sweeps.environment import use_threads
-from sweeps.runner import Runner
-from sweeps.tasks import Burst, Phase, Reply
+from sweeps.runner import Runner, failure_of
+from sweeps.tasks import Burst, Failure, Phase, Reply
 
 # A lease holds about this much work: enough to hide a round trip, and little to lose or to wait for.
 LEASE_SECONDS = 0.15
 MAX_LEASE = 64
+# Loading and checking the workload get this many bursts' time, and never less than TensorFlow needs to start.
+OPENING_BURSTS = 10
+MIN_OPENING_SECONDS = 600.0
 
 
-def work(_: dict[str, Any], *, launch: Launch, broker: Any, threads: int) -> None:
-    _prepare_process(launch, threads)
-    trial = tune.get_context().get_trial_id()
-    name = f"{socket.gethostname()}:{os.getpid()}"
-    runner = Runner(launch.job)
-    runner.prepare()
+def work(slot: dict[str, Any], *, launch: Launch, broker: Any) -> None:
+    from ray import tune
+
+    trial, host, threads = tune.get_context().get_trial_id(), socket.gethostname(), slot["threads"]
+    gpus = _prepare_process(threads)
+    job, timeout = launch.job, launch.job.config.burst_timeout_seconds
+    opening_seconds = max(OPENING_BURSTS * timeout, MIN_OPENING_SECONDS)
+    if launch.sent_from:
+        job = bundle.moved(job, Path(launch.sent_from), bundle.shipped_code(), same_machine=False)
+    ray.get(broker.tell.remote(Leases.join, trial, ray.get_runtime_context().get_node_id(), bool(gpus)))
+    runner = Runner(job)
+    try:
+        with _watchdog(opening_seconds), runner.trainer():
+            warning = _unusable_gpu(host) if gpus else None
+    except (Exception, SystemExit) as error:
+        ray.get(broker.tell.remote(Leases.retire, trial, host, _scrubbed(failure_of(error))))
+        return
+    ray.get(broker.tell.remote(Leases.ready, trial, warning))
+
+    name = f"{host}:{os.getpid()}" + (f":gpu{gpus[0]}" if gpus else "")
     replies: list[Reply] = []
     most = 1
     while True:
         tasks = ray.get(broker.exchange.remote(trial, replies, most))
         replies = []
         for task in tasks:
-            factor = task.steps / launch.job.config.steps if isinstance(task, Burst) else 10
-            # This watchdog needs no interpreter lock, so it also ends a worker that hangs inside native code.
-            faulthandler.dump_traceback_later(
-                factor * launch.job.config.burst_timeout_seconds, exit=True, file=sys.__stderr__ or 2
+            with _watchdog(timeout * task.steps / job.config.steps if isinstance(task, Burst) else opening_seconds):
+                reply = runner.run(task)
+            replies.append(
+                replace(reply, worker=name, threads=threads, failure=reply.failure and _scrubbed(reply.failure))
             )
-            replies.append(replace(runner.run(task), worker=name, threads=threads))
-            faulthandler.cancel_dump_traceback_later()
+            if sum(reply.seconds for reply in replies) > 2 * LEASE_SECONDS:
+                break  # the rest go back, so that the driver hears of these now
         if seconds := [r.seconds for r in replies if isinstance(r.task, Burst) and r.task.phase is Phase.SEARCH]:
             most = max(min(int(LEASE_SECONDS * len(seconds) / sum(seconds)), MAX_LEASE), 1)
 
 
-def _prepare_process(launch: Launch, threads: int) -> None:
-    """Settings that TensorFlow reads once, when it starts."""
-    os.environ["HOME"] = launch.home
-    if not ray.get_runtime_context().get_accelerator_ids().get("GPU"):
+def _prepare_process(threads: int) -> list[str]:
+    """Make the settings that TensorFlow reads once, when it starts, and return this worker's cards."""
+    if REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ[REAL_HOME]
+    gpus: list[str] = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
+    if not gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # Ray leaves it unset, which shows every card
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     use_threads(threads)
+    return gpus
+
+
+def _unusable_gpu(host: str) -> str | None:
+    """A warning if the workload has brought in a TensorFlow that cannot use this worker's card."""
+    tensorflow = sys.modules.get("tensorflow")
+    if tensorflow is None or tensorflow.config.list_physical_devices("GPU"):
+        return None
+    return (
+        f"{host} has a GPU that TensorFlow cannot use, so its bursts run on the CPU. "
+        "Install the CUDA libraries there with `pip install 'stability-sweep[gpu]'`, and check `nvidia-smi`."
+    )
+
+
+@contextlib.contextmanager
+def _watchdog(seconds: float) -> Iterator[None]:
+    """End this process, with a traceback, after so long. It works inside native code too."""
+    faulthandler.dump_traceback_later(min(seconds, 1e9), exit=True, file=sys.__stderr__ or 2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _scrubbed(failure: Failure) -> Failure:
+    return replace(failure, message=scrub(failure.message), traceback=scrub(failure.traceback))

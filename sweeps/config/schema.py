@@ -1,10 +1,12 @@
 """Every key of a config, and the values that it takes."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -18,6 +20,8 @@ from pydantic import (
 from stability.space import Axis, ClipMode
 from sweeps import values
 from sweeps.config.document import Problem
+from sweeps.credentials import public_uri
+from sweeps.errors import InputError
 
 # Past these a sweep outgrows the driver's memory, and the number is more likely a slip than a plan.
 MAX_BURSTS = 100_000
@@ -39,6 +43,15 @@ def _word(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def without_login(requirements: tuple[str, ...]) -> tuple[str, ...]:
+    """Requirements are stored, and every user of a cluster can read them."""
+    for requirement in requirements:
+        literal = re.sub(r"://(git|([\w.-]+:)?\$\{\w+\}(:\$\{\w+\})?)@", "://", requirement)
+        if public_uri(literal) != literal.rstrip("?&"):
+            raise ValueError("a URL holds a password or token; write ${NAME} in its place, and set NAME on each node")
+    return requirements
 
 
 Positive = Annotated[float, BeforeValidator(values.positive)]
@@ -152,12 +165,20 @@ class Config(_Section):
     workers_per_gpu: Annotated[int, _whole(1, 64)] = 1
     burst_timeout_seconds: Positive = 1800.0
     time_budget_seconds: Positive | None = None
-    requirements: Texts = ()
+    requirements: Annotated[Texts, AfterValidator(without_login)] = ()
     mlflow: MlflowConfig = MlflowConfig()
 
     def as_typed(self) -> dict[str, Any]:
         """Plain JSON values that read back as this config."""
         return self.model_dump(mode="json", exclude_none=True)
+
+
+def with_changes(config: Config, changes: Mapping[str, Any]) -> Config:
+    """A config with other values for some keys. None leaves a key as it is."""
+    try:
+        return Config.model_validate(config.as_typed() | {k: v for k, v in changes.items() if v is not None})
+    except ValidationError as error:
+        raise InputError(" ".join(f"{p.location[0]}: {p.message}." for p in problems_of(error))) from None
 
 
 _SECTIONS: dict[str, type[BaseModel]] = {"": Config, "space": SpaceConfig, "mlflow": MlflowConfig}

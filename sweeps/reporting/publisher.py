@@ -1,35 +1,75 @@
 """The driver's end of the process that writes the report and the MLflow run, so that neither holds up training."""
 
+import contextlib
+import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import Self
 
 from sweeps import folders
-from sweeps.environment import ONE_THREAD, child_environment
+from sweeps.reporting import store
+
+PUBLISH = "publish"
+INSIST = "insist"  # publish, and wait for MLflow however long it is down
+# When a sweep is stopped, or its driver dies, MLflow gets this long to hear of it.
+PARTING_SECONDS = 8.0
 
 
 class Publisher:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """With `must_succeed`, `finish` waits for MLflow: the folder is a job's, and goes with it."""
 
-    def __enter__(self) -> Self:
+    def __init__(self, folder: Path, *, must_succeed: bool = False) -> None:
+        self._folder = folder
+        self._order = INSIST if must_succeed else PUBLISH
+        self._process: subprocess.Popen[str] | None = None
+
+    def start(self) -> None:
         with (self._folder / folders.LOG).open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "sweeps.reporting.service", str(self._folder)],
-                env=child_environment() | ONE_THREAD,
+                env=store.environment(store.tracking_uri(self._folder)),
                 stdin=subprocess.PIPE,
-                stdout=log,
+                stdout=subprocess.PIPE,
                 stderr=log,
+                text=True,
                 start_new_session=True,
             )
-        return self
 
-    def finish(self) -> bool:
-        """Publish the finished sweep, and return whether MLflow has all of it."""
-        self._process.communicate(b"publish\n")
-        return self._process.returncode == 0
+    def finish(self) -> list[str]:
+        """Write the report, publish the finished sweep, and return what went wrong."""
+        for _ in range(2):  # the first process may have been killed while the sweep ran
+            if self._process is None or self._process.poll() is not None:
+                self.start()
+            with contextlib.suppress(BrokenPipeError, ValueError):
+                return self._ask()
+            self.close()
+        return [
+            f"The process that writes the report and the MLflow run died; see {self._folder / folders.LOG}. "
+            f"`stability resume {shlex.quote(str(self._folder))}` tries again."
+        ]
 
-    def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        self._process.communicate()
+    def _ask(self) -> list[str]:
+        process = self._process
+        if process is None or process.stdin is None or process.stdout is None:
+            raise ValueError("The publishing process is not running.")
+        print(self._order, file=process.stdin, flush=True)
+        return list(json.loads(process.stdout.readline()))
+
+    def abandon(self) -> None:
+        """End at once if the sweep has no MLflow run to close."""
+        if self._process and not folders.mlflow_link(self._folder):
+            self._process.kill()
+
+    def close(self) -> None:
+        """The end of its input, which the driver's death causes too, tells the process to close the run and go."""
+        if (process := self._process) is None:
+            return
+        self._process = None
+        try:
+            process.communicate(timeout=PARTING_SECONDS + 1)
+        except subprocess.TimeoutExpired:
+            pass
+        finally:
+            process.kill()
+            process.wait()

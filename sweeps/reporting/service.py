@@ -1,17 +1,98 @@
-"""The publishing process: open the sweep's MLflow run at once, and fill it when the driver says so."""
+"""The publishing process: copy the ledger to MLflow as the sweep goes, and publish it when the driver says so."""
 
+import contextlib
+import json
+import os
+import queue
+import shlex
+import signal
 import sys
+import threading
+import time
+import traceback
 from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
-from sweeps.reporting.publish import publish_sweep, write_report
-from sweeps.reporting.tracking import open_run
+from sweeps import folders
+from sweeps.credentials import public_uri, scrub, scrub_output
+from sweeps.errors import SweepError
+from sweeps.reporting import store
+from sweeps.reporting.publisher import INSIST, PARTING_SECONDS
+
+if TYPE_CHECKING:
+    from sweeps.reporting.mirror import Mirror
+
+# A server that answers but fails gets this many tries at the end of a sweep, this far apart.
+PUBLISH_ATTEMPTS = 3
+RETRY_SECONDS = 1.0
+INSIST_SECONDS = 5.0
 
 
-def main(folder: Path) -> None:
-    client, run_id = open_run(folder)
-    if sys.stdin.readline():
-        write_report(folder)
-        publish_sweep(client, run_id, folder)
+def main(folder: Path) -> NoReturn:
+    # A cluster stops a job by signalling all its processes, and this one must still save the ledger.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    scrub_output()
+    orders: queue.SimpleQueue[str] = queue.SimpleQueue()
+    mirrors: queue.SimpleQueue[Mirror] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(folder, orders, mirrors), daemon=True).start()
+
+    from sweeps.reporting import mirror as mirroring
+    from sweeps.reporting import publish
+
+    mirrors.put(mirror := mirroring.Mirror(folder))
+    threading.Thread(target=mirror.keep_up, daemon=True).start()
+    order = orders.get()
+    problems = []
+    try:
+        publish.write_report(folder)
+    except Exception as error:
+        traceback.print_exc()
+        problems.append(f"The report could not be written ({_brief(error)}); see {folder / folders.LOG}.")
+    problems += _publish(mirror, insist=order == INSIST)
+    print(json.dumps(problems), file=answers, flush=True)
+    os._exit(0)
+
+
+def _publish(mirror: "Mirror", *, insist: bool) -> list[str]:
+    from sweeps.reporting.tracking import UnreachableError
+
+    failures = 0
+    while True:
+        try:
+            mirror.publish()
+            return []
+        except Exception as error:
+            down = isinstance(error, UnreachableError)
+            failures += not down
+            if isinstance(error, SweepError) and not down:
+                return [str(error)]
+            if (down and not insist) or failures >= PUBLISH_ATTEMPTS:
+                traceback.print_exc()
+                return [
+                    f"MLflow at {public_uri(os.environ[store.VARIABLE])} {'is down' if down else 'failed'} "
+                    f"({_brief(error)}), so it lacks some of this sweep. The folder has all of it, and "
+                    f"`stability resume {shlex.quote(str(mirror.folder))}` uploads the rest."
+                ]
+            time.sleep(INSIST_SECONDS if down else RETRY_SECONDS)
+
+
+def _listen(folder: Path, orders: "queue.SimpleQueue[str]", mirrors: "queue.SimpleQueue[Mirror]") -> NoReturn:
+    """Pass the driver's order on. When the driver goes, close the run if MLflow is quick about it, and go too."""
+    for line in sys.stdin:
+        orders.put(line.strip())
+    threading.Timer(PARTING_SECONDS, os._exit, [1]).start()
+    if not mirrors.empty() or folders.mlflow_link(folder):
+        with contextlib.suppress(Exception):
+            mirrors.get().part()
+    os._exit(1)
+
+
+def _brief(error: Exception) -> str:
+    text = scrub(" ".join(str(error).split())) or type(error).__name__
+    return text if len(text) <= 200 else f"{text[:197]}..."
 
 
 if __name__ == "__main__":

@@ -2,34 +2,129 @@
 
 import json
 import os
+import socket
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import requests
 from filelock import FileLock
 from mlflow import MlflowClient
+from mlflow.entities import Run
+from mlflow.exceptions import MlflowException
 
 from sweeps import folders
+from sweeps.credentials import public_uri
+from sweeps.errors import SweepError
 from sweeps.ledger import Ledger
+from sweeps.reporting import store
 
 DEFAULT_EXPERIMENT = "stability-sweep"
+# Without it, MLflow shows the experiment as one of generative AI.
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 SWEEP_ID_TAG = "stability.sweep_id"
+JOB_ID_TAG = "stability.job_id"
+STATE_TAG = "stability.state"
+BURSTS_TAG = "stability.bursts_done"
+DRIVER_TAG = "stability.driver"
+HEARTBEAT_TAG = "stability.heartbeat"
+PROBE_SECONDS = 5.0
+# What a proxy answers for a server that is down.
+GATEWAY_ERRORS = (502, 503, 504)
+DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
 
 
-def open_run(folder: Path) -> tuple[MlflowClient, str]:
-    """A client, and the id of the sweep's one parent run."""
+class UnreachableError(SweepError):
+    """Nothing answers at the store's address."""
+
+
+def connect(*, probe_seconds: float = PROBE_SECONDS) -> MlflowClient:
+    """A client for this process's MLFLOW_TRACKING_URI. Raises within seconds if the store is down."""
+    uri = os.environ[store.VARIABLE]
+    _probe(uri, probe_seconds)
+    if uri.startswith(store.SQLITE):
+        _create_database(Path(uri.removeprefix(store.SQLITE)))
+    return MlflowClient(uri, registry_uri=uri)
+
+
+def _probe(uri: str, seconds: float) -> None:
+    parts = urlsplit(uri)
+    try:
+        if parts.scheme in ("http", "https"):
+            status = requests.get(f"{uri.rstrip('/')}/health", timeout=seconds).status_code
+            if status in GATEWAY_ERRORS:
+                raise UnreachableError(f"HTTP status {status}")
+        elif parts.hostname and (port := parts.port or DATABASE_PORTS.get(parts.scheme.partition("+")[0])):
+            socket.create_connection((parts.hostname, port), timeout=seconds).close()
+    except requests.exceptions.SSLError:
+        pass  # something answers, and MLflow has TLS settings of its own
+    except (requests.Timeout, TimeoutError):
+        raise UnreachableError(f"no answer within {seconds:g} seconds") from None
+    except OSError:
+        raise UnreachableError("cannot connect") from None
+
+
+def _create_database(path: Path) -> None:
+    """Create the tables under another name: a process that is killed midway would leave a store that never opens."""
+    if path.exists():
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if not path.exists():
+            partial = path.with_name(f".{path.name}.partial")
+            for leftover in (partial, partial.with_name(f"{partial.name}-journal")):
+                leftover.unlink(missing_ok=True)
+            MlflowClient(f"{store.SQLITE}{partial}", registry_uri=f"{store.SQLITE}{partial}")
+            partial.replace(path)
+
+
+def open_run(client: MlflowClient, folder: Path) -> Run:
+    """The sweep's one parent run, which is created only if the store has none."""
     with Ledger(folder) as ledger:
         sweep_id, config = ledger.fact("id"), ledger.fact("config")
-    name = config["mlflow"].get("experiment") or DEFAULT_EXPERIMENT
-    store = folders.RUNS.absolute()
-    store.mkdir(exist_ok=True)
-    named = os.environ.get("MLFLOW_TRACKING_URI")
-    uri = named or f"sqlite:///{store / 'mlflow.db'}"
-    with FileLock(store / ".mlflow.lock"):  # two sweeps must not create the tables at once
-        client = MlflowClient(uri, registry_uri=uri)
+    with FileLock(folder / ".mlflow.lock"):  # a killed driver's publisher may still be at it
+        run = run_by_id(client, folders.mlflow_link(folder).get("run_id"))
+        if run is None:
+            experiment = _experiment_id(client, config["mlflow"].get("experiment") or DEFAULT_EXPERIMENT)
+            found = client.search_runs([experiment], f"tags.`{SWEEP_ID_TAG}` = '{sweep_id}'", max_results=1)
+            run = (
+                found[0]
+                if found
+                else client.create_run(experiment, run_name=folder.name, tags={SWEEP_ID_TAG: sweep_id})
+            )
+        link(folder, run)
+    return run
+
+
+def run_by_id(client: MlflowClient, run_id: str | None) -> Run | None:
+    try:
+        run = client.get_run(run_id) if run_id else None
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+    return run if run and run.info.lifecycle_stage == "active" else None
+
+
+def link(folder: Path, run: Run) -> None:
+    uri = public_uri(os.environ[store.VARIABLE])
+    found = {"run_id": run.info.run_id, "experiment_id": run.info.experiment_id, "tracking_uri": uri}
+    if found != folders.mlflow_link(folder):
+        folders.write_whole(folder / folders.MLFLOW_LINK, json.dumps(found))
+
+
+def _experiment_id(client: MlflowClient, name: str) -> str:
+    uri = os.environ[store.VARIABLE]
+    # A SQLite store keeps its artifacts beside it, and not in whichever folder the first sweep started in.
+    beside = (
+        Path(uri.removeprefix(store.SQLITE)).with_name("mlflow-artifacts") if uri.startswith(store.SQLITE) else None
+    )
+    artifacts = beside.as_uri() if beside else None
+    try:
         experiment = client.get_experiment_by_name(name)
-        artifacts = None if named else (store / "mlflow-artifacts").as_uri()
-        experiment_id = experiment.experiment_id if experiment else client.create_experiment(name, artifacts)
-    found = client.search_runs([experiment_id], f"tags.`{SWEEP_ID_TAG}` = '{sweep_id}'")
-    run = found[0] if found else client.create_run(experiment_id, run_name=folder.name, tags={SWEEP_ID_TAG: sweep_id})
-    link = {"run_id": run.info.run_id, "experiment_id": experiment_id, "tracking_uri": uri}
-    folders.write_whole(folder / folders.MLFLOW_LINK, json.dumps(link))
-    return client, run.info.run_id
+        return str(
+            experiment.experiment_id if experiment else client.create_experiment(name, artifacts, EXPERIMENT_TAGS)
+        )
+    except MlflowException:
+        if (experiment := client.get_experiment_by_name(name)) is None:
+            raise
+        return str(experiment.experiment_id)  # another sweep created it first

@@ -1,0 +1,53 @@
+"""How many workers a cluster's nodes hold, and what each one asks of Ray."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sweeps.config import Config
+
+# Each CPU worker holds a TensorFlow, so a large node gets about this many workers, with several threads each.
+MAX_CPU_WORKERS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    """A live node's resources."""
+
+    cores: int
+    gpus: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slots:
+    """Workers that are all alike."""
+
+    count: int
+    kind: str  # "CPU" or "GPU"
+    share: float  # how much of it each one reserves
+    threads: int
+
+
+def slots_for(nodes: Sequence[Node], config: Config, *, private: bool) -> Slots:
+    """One worker for each GPU, or `workers_per_gpu`; without any GPU, one for each core.
+
+    Only a `private` cluster's cores are shared by more workers than it has. Elsewhere the others wait for nodes.
+    """
+    if with_gpus := [node for node in nodes if node.gpus]:
+        gpus = sum(node.gpus for node in with_gpus)
+        count = config.workers or gpus * config.workers_per_gpu
+        per_gpu = math.ceil(count / gpus)
+        threads = min(node.cores // (node.gpus * per_gpu) for node in with_gpus)
+        return Slots(count=count, kind="GPU", share=_fitting(1 / per_gpu), threads=max(threads, 1))
+    cores = [node.cores for node in nodes if node.cores] or [1]
+    if config.workers and private:
+        share = _fitting(min(sum(cores) / config.workers, 1))
+        return Slots(count=config.workers, kind="CPU", share=share, threads=max(sum(cores) // config.workers, 1))
+    threads = min(math.ceil(max(cores) / MAX_CPU_WORKERS), *cores)
+    count = config.workers or sum(node // threads for node in cores)
+    return Slots(count=count, kind="CPU", share=threads, threads=threads)
+
+
+def _fitting(share: float) -> float:
+    """Ray counts in ten-thousandths, so a share is rounded down to still fit."""
+    return math.floor(share * 10_000) / 10_000

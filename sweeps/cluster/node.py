@@ -1,0 +1,55 @@
+"""Run one Ray node until it is stopped: `python -m sweeps.cluster.node` takes the options of `ray start`.
+
+Unlike `ray start`, it makes no outside calls, demands a token, and when it ends it takes its own processes with it
+and no others.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+
+from sweeps.cluster import settings
+from sweeps.cluster.processes import kill_session
+from sweeps.environment import child_environment
+
+
+def main(options: list[str]) -> int:
+    if not (token := settings.users_token()):
+        print("Error: a Ray node needs the cluster's token. Set RAY_AUTH_TOKEN on every node.", file=sys.stderr)
+        return 2
+    with settings.short_temp() as temp:
+        # Each node has a folder and ports of its own, so that several may share a machine.
+        defaults = {
+            "--temp-dir": temp,
+            "--object-store-memory": settings.OBJECT_STORE_BYTES,
+            "--dashboard-agent-listen-port": 0,
+            "--min-worker-port": 0,
+            "--max-worker-port": 0,
+            **({"--num-cpus": os.environ["SLURM_CPUS_ON_NODE"]} if "SLURM_CPUS_ON_NODE" in os.environ else {}),
+            **({"--num-gpus": 0} if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else {}),
+        }
+        given = {option.partition("=")[0] for option in options}
+        options = [*(f"{name}={value}" for name, value in defaults.items() if name not in given), *options]
+        ray = subprocess.Popen(
+            [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *options],
+            env=child_environment() | settings.EVERYWHERE | settings.quiet_home(temp) | token,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.default_int_handler)
+        try:
+            ended = os.waitid(os.P_PID, ray.pid, os.WEXITED | os.WNOWAIT)
+            return ended.si_status if ended else 1
+        except KeyboardInterrupt:
+            return 0
+        finally:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_IGN)
+            kill_session(ray.pid)
+            ray.wait()
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

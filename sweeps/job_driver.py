@@ -1,0 +1,66 @@
+"""What a submitted job runs: `python -m sweeps.job_driver ray RUN_ID`, or `... slurm FOLDER`."""
+
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from sweeps import sweep
+from sweeps.cluster import Cluster, RayPool
+from sweeps.cluster.ray_jobs import SUBMITTED_URI
+from sweeps.credentials import scrub_output
+from sweeps.errors import Interrupted, SweepError
+from sweeps.progress_bar import progress_bar
+from sweeps.reporting import remote, store
+from sweeps.summary import summary
+
+
+def _fetch(run_id: str) -> Path:
+    """The sweep, from the cluster's own MLflow address if that has it, else from the submitter's."""
+    reasons = []
+    for uri in dict.fromkeys(filter(None, (os.environ.get(store.VARIABLE), os.environ.get(SUBMITTED_URI)))):
+        try:
+            folder = remote.fetch(run_id, uri=uri)
+        except SweepError as error:
+            reasons.append(str(error))
+        else:
+            os.environ[store.VARIABLE] = uri
+            return folder
+    raise SweepError(
+        f"This node cannot read the job's MLflow run, so the results would be lost with it. {' '.join(reasons)} "
+        f"Give the cluster's nodes the server's address and login, then run `stability submit --resume {run_id}`."
+    )
+
+
+def _drive(folder: Path, cluster: Cluster) -> None:
+    with progress_bar() as watcher:
+        result = sweep.resume(
+            folder,
+            watcher=watcher,
+            open_pool=functools.partial(RayPool, cluster=cluster),
+            in_job=True,
+            must_publish=cluster is Cluster.RAY_JOB,
+        )
+    for section in summary(result):
+        print(section.text if section.code else f"{section.title}: {section.text}")
+    print(f"MLflow run: {result.mlflow_run_id}")
+
+
+def main(backend: str, name: str) -> int:
+    scrub_output()
+    try:
+        if backend == "slurm":
+            _drive(Path(name), Cluster.SLURM)
+        else:
+            with tempfile.TemporaryDirectory(prefix="stability-") as temp, contextlib.chdir(temp):
+                _drive(_fetch(name), Cluster.RAY_JOB)
+    except (SweepError, Interrupted) as error:
+        print(f"Error: {error}" if isinstance(error, SweepError) else error, file=sys.stderr)
+        return getattr(error, "exit_status", SweepError.exit_status)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
