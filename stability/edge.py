@@ -2,7 +2,7 @@
 
     P(diverge) = floor + (1 - floor - SURVIVAL) * link((log rate - g(slice)) / width(slice))
 
-A slice is a batch size, an init scale and a clip. g is a linear trend in their logs plus a cosine series,
+A slice is a batch size, an init scale and a clip. g is a linear trend in their logs plus smooth terms,
 and log width is linear in them. The floor holds failures that ignore the rate.
 """
 
@@ -22,22 +22,23 @@ from stability.space import Floats, Settings, Space
 LINK = ((0.75, 1.0), (0.25, 2.2))
 # The share of bursts that survive far above the edge by luck. Without it, one of them would drag the edge up.
 SURVIVAL = 0.005
-# Highest cosine order for one setting alone, and summed over settings that interact.
+# Highest order of a smooth term for one setting alone, and summed over settings that interact.
 MAX_ORDER = 5
 MAX_JOINT_ORDER = 4
-# Prior standard deviations, in natural logs of the rate: of the edge's level; of its slope per log of a
-# setting (theory gives slopes between -2 and 1); and of the step between the largest clip and "off".
+# Prior standard deviations, in natural logs of the rate: of the edge's level, and of its slope per log of a
+# setting (theory gives slopes between -2 and 1).
 LEVEL_SD = 3.0
 SLOPE_SD = 0.7
-OFF_SD = 0.25
-# A cosine's prior size falls with this power of its order, which allows a kink such as clipping's onset.
+# A term's prior size falls with this power of its order, which allows a kink such as clipping's onset.
 ORDER_DECAY = 1.5
+# "Off" has terms of its own, as large as those of this order in the clip: even a high threshold can stop a blow-up.
+OFF_ORDER = 1.0
 
-# What the fit integrates over, with independent normal priors: log width; its slope along each of the three
-# settings; the log size of each setting's curvature; the log share of that in interactions; the log floor.
-WIDTH, WIDTH_SLOPES, CURVATURES, INTERACTION, FLOOR = 0, slice(1, 4), slice(4, 7), 7, 8
-PRIOR_MEAN = np.array([math.log(0.15), 0, 0, 0, *[math.log(0.25)] * 3, math.log(0.6), math.log(0.001)])
-PRIOR_SD = np.array([1.2, 0.7, 0.7, 0.7, 0.9, 0.9, 0.9, 0.5, 1.8])
+# A shape is what the fit integrates over, with independent normal priors: log width; its slope along each setting;
+# the log size of the smooth terms; each setting's share of that; the share of interactions; the log floor.
+WIDTH, WIDTH_SLOPES, ROUGHNESS, CURVATURES, INTERACTION, FLOOR = 0, slice(1, 4), 4, slice(5, 8), 8, 9
+PRIOR_MEAN = np.array([math.log(0.13), 0, 0, 0, math.log(0.35), 0, 0, 0, math.log(0.7), math.log(0.0005)])
+PRIOR_SD = np.array([0.9, 0.7, 0.7, 0.7, 0.8, 0.6, 0.6, 0.6, 0.4, 1.7])
 MAX_FLOOR = 0.9
 
 
@@ -69,29 +70,38 @@ class Basis:
         return np.array([a.log_span for a in (self.space.batch_size, self.space.init_scale, self.space.clip)])
 
     @property
-    def _orders(self) -> Floats:
+    def _terms(self) -> Floats:
+        """One row per smooth term: its order in batch size, init scale and clip, and whether it is for "off" only."""
         choices = [range(MAX_ORDER + 1 if span else 1) for span in self._spans]
-        kept = [o for o in itertools.product(*choices) if sum(o) <= MAX_JOINT_ORDER or sum(o) == max(o)]
-        return np.array(kept[1:], dtype=float).reshape(-1, 3)
+        orders = [o for o in itertools.product(*choices) if sum(o) <= MAX_JOINT_ORDER or sum(o) == max(o)]
+        terms = [(*order, 0) for order in orders if sum(order) > 1]
+        if self.space.clip.off and self.space.clip.points:
+            terms += [
+                (batch, init, 0, 1) for batch, init, clip in orders if not clip and batch + init < MAX_JOINT_ORDER
+            ]
+        return np.array(terms, dtype=float).reshape(-1, 4)
 
     def __call__(self, settings: Sequence[Settings]) -> Floats:
-        """One row per settings: level, three trends, three terms for "off", then the cosines."""
-        positions = self.space.slice_positions(settings)
-        ones = np.ones((len(settings), 1))
-        off = np.array([s.clip is None and not self.space.clip.pinned for s in settings])[:, None]
-        cosines = np.cos(np.pi * positions[:, None, :] * self._orders).prod(axis=2)
-        trends = (positions - 0.5) * self._spans
-        return np.hstack([ones, trends, off * np.hstack([ones, positions[:, :2] - 0.5]), cosines])
+        """One row per settings: the level, three trends, then the smooth terms."""
+        positions, terms = self.space.slice_positions(settings), self._terms
+        centred = 2 * positions - 1
+        # Order 1 is a straight line, and the higher ones are cosines, which stay tame at the ends of a range.
+        waves = np.cos(np.pi * positions[:, :, None] * np.arange(MAX_ORDER + 1))
+        waves[:, :, 1] = centred
+        smooth = waves[:, np.arange(3), terms[:, :3].astype(int)].prod(axis=2)
+        off = np.array([s.clip is None for s in settings])[:, None]
+        return np.hstack([np.ones((len(settings), 1)), centred * self._spans / 2, smooth * (off | (terms[:, 3] == 0))])
 
     def prior_sd(self, shapes: Floats) -> Floats:
         """Each function's prior size, for each row of `shapes` (laid out as PRIOR_MEAN)."""
-        orders = self._orders
+        orders = self._terms[:, :3] + self._terms[:, 3:] * [0, 0, OFF_ORDER]
         involved = orders > 0
         count = involved.sum(axis=1)
-        log_size = shapes[:, CURVATURES] @ (involved / count[:, None]).T + shapes[:, [INTERACTION]] * (count - 1)
-        cosines = np.exp(log_size) / np.linalg.norm(orders, axis=1) ** ORDER_DECAY
-        fixed = np.array([LEVEL_SD, *[SLOPE_SD] * 3, *[OFF_SD] * 3])
-        return np.hstack([np.broadcast_to(fixed, (len(shapes), len(fixed))), cosines])
+        log_size = shapes[:, [ROUGHNESS]] + shapes[:, CURVATURES] @ (involved / count[:, None]).T
+        log_size += shapes[:, [INTERACTION]] * (count - 1)
+        smooth = np.exp(log_size) / np.linalg.norm(orders, axis=1) ** ORDER_DECAY
+        fixed = np.array([LEVEL_SD, *[SLOPE_SD] * 3])
+        return np.hstack([np.broadcast_to(fixed, (len(shapes), len(fixed))), smooth])
 
     def widths(self, shapes: Floats, settings: Sequence[Settings]) -> Floats:
         """The edge's width, in logs of the rate: one row per shape, one column per settings."""

@@ -80,11 +80,11 @@ class Trace:
 
     @property
     def final_loss(self) -> float:
-        """The worse of inference and the last training steps, so that one lucky moment is no success."""
+        """The loss at inference, or halfway to that of the last steps if they were worse: it may be a lucky moment."""
         if self.probe is None:
             return float(np.mean(_tail(self.losses, BLIND_TAIL_SHARE)))
         training = float(np.median(_tail(self.losses, TAIL_SHARE))) - self.probe.penalty
-        return float(np.maximum(self.probe.final_loss, training))
+        return float(np.maximum(self.probe.final_loss, (self.probe.final_loss + training) / 2))
 
 
 def gain(loss: float, constant_loss: float) -> float:

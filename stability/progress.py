@@ -16,7 +16,7 @@ MAX_POINTS = 320
 # How much worse than a constant output a slow burst ended says nothing about where learning is good.
 LOWEST_GAIN = -0.1
 # Log-normal priors, as medians: length scales of log rate and of the three positions, then the noise.
-PRIOR_MEDIANS = np.array([2.5, 1.5, 1.2, 1.5, 0.12])
+PRIOR_MEDIANS = np.array([3.5, 3.0, 2.5, 3.0, 0.04])
 PRIOR_LOG_SD = 0.7
 # Bursts at the very edge scatter widely. The noise of each grows with its risk, by this factor at risk 1.
 EDGE_NOISE = 8.0
@@ -51,7 +51,7 @@ class Progress:
         def surprise(log_scales: Floats) -> float:
             model = cls(space=space, scales=np.exp(log_scales), **data)
             factor = np.linalg.cholesky(model._covariance)
-            residual = np.linalg.solve(factor, (model.gains - model.gains.mean()) / model._spread)
+            residual = np.linalg.solve(factor, model.gains / model._spread)
             prior = np.square((log_scales - np.log(PRIOR_MEDIANS)) / PRIOR_LOG_SD).sum()
             return float(np.log(np.diag(factor)).sum() + 0.5 * (residual @ residual + prior))
 
@@ -64,13 +64,13 @@ class Progress:
         """The expected gain of each settings, and that expectation's standard deviation."""
         similarity = self._kernel(_points(self.space, settings))
         pull = similarity @ self._inverse
-        mean = self.gains.mean() + pull @ (self.gains - self.gains.mean())
+        mean = pull @ self.gains  # far from every burst, no gain is assumed
         unexplained = np.maximum(1 - (pull * similarity).sum(axis=1), 0)
         return np.minimum(mean, self.gains.max()), self._spread * np.sqrt(unexplained)
 
     @property
     def _spread(self) -> float:
-        return max(float(self.gains.std()), 1e-3)
+        return max(float(np.sqrt(np.square(self.gains).mean())), 1e-3)
 
     @property
     def _covariance(self) -> Floats:

@@ -119,7 +119,10 @@ class _Reader:
         if isinstance(node, yaml.SequenceNode):
             return self._sequence(node, location)
         quoted = getattr(node, "style", None) is not None
-        return None if not quoted and node.value.lower() in ("", "~", "null") else node.value
+        if not quoted and node.value.lower() in ("", "~", "null"):
+            return None
+        # JSON escapes a character past U+FFFF as two halves, which YAML leaves apart.
+        return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
     def _sequence(self, node: yaml.SequenceNode, location: Location) -> list[Any]:
         values = [self.read(item, (*location, index)) for index, item in enumerate(node.value)]

@@ -75,7 +75,16 @@ def has_own_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
 
 
+def traced(model: keras.Model, function: Callable[..., Any], signature: Any = None) -> Any:
+    """`function` as a graph, unless the model only runs eagerly."""
+    return function if model.run_eagerly else tf.function(function, autograph=False, input_signature=signature)
+
+
 def _create_optimizer_state(model: keras.Model, example: Batch) -> None:
+    if model.run_eagerly:
+        if not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+        return
     if has_own_step(model):
         tf.function(model.train_step, autograph=False).get_concrete_function(example)
         return

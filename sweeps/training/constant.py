@@ -13,6 +13,7 @@ from scipy.optimize import minimize
 from stability.space import Floats
 from sweeps.training import batches, internals
 from sweeps.training.batches import Batch
+from sweeps.training.built import traced
 
 MAX_ITERATIONS = 40
 # Probabilities are kept this far from 0 and 1 when they are turned into a starting point.
@@ -48,8 +49,7 @@ def constant_loss(model: keras.Model, spec: Batch, sample: Sequence[Batch], prob
     outputs = [_Output(np.asarray(tf.cast(output, tf.float32))) for output in batches.leaves(first)]
     splits = np.cumsum([len(output.start) for output in outputs])[:-1]
 
-    @tf.function(autograph=False, input_signature=[[tf.TensorSpec(output.start.shape) for output in outputs], spec])
-    def loss_and_slopes(constants: list[tf.Tensor], batch: Batch) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    def loss_at(constants: list[tf.Tensor], batch: Batch) -> tuple[tf.Tensor, list[tf.Tensor]]:
         real, values = internals.forward(model, batch[0], training=False), iter(constants)
         with tf.GradientTape() as tape:
             tape.watch(constants)
@@ -59,10 +59,13 @@ def constant_loss(model: keras.Model, spec: Batch, sample: Sequence[Batch], prob
             loss, _ = data_loss(model, batch, flat)
         return loss, tape.gradient(loss, constants, unconnected_gradients="zero")
 
+    loss_and_slopes = traced(model, loss_at, [[tf.TensorSpec(output.start.shape) for output in outputs], spec])
+
     def evaluate(constants: Sequence[Any], data: Sequence[Batch]) -> tuple[float, list[Any]]:
         shares = np.array([batches.size(batch) for batch in data]) / sum(map(batches.size, data))
         losses, slopes = zip(
-            *(loss_and_slopes([tf.cast(c, tf.float32) for c in constants], b) for b in data), strict=True
+            *(loss_and_slopes([tf.cast(c, tf.float32) for c in constants], batches.each(tf.constant, b)) for b in data),
+            strict=True,
         )
         return float(shares @ losses), [
             tf.constant(shares @ np.array(one), tf.float32) for one in zip(*slopes, strict=True)

@@ -88,7 +88,7 @@ def _warmup_note(trainer: "KerasTrainer") -> str:
 def _choose_mode(trainer: "KerasTrainer", workers: int) -> tuple[Mode, str]:
     """The pinned mode, or the one in which a worker's share of the bursts costs less, compiling included."""
     model, config = trainer.built.model, trainer.config
-    if config.jit != "auto":
+    if config.jit != "auto" and not model.run_eagerly:
         try:
             _step_seconds(trainer, config.jit)
         except tf.errors.OpError as error:

@@ -14,7 +14,7 @@ from stability.outcome import Probe, Trace
 from stability.space import Floats
 from sweeps.training import batches, internals
 from sweeps.training.batches import Batch, Source
-from sweeps.training.built import Built, has_own_step
+from sweeps.training.built import Built, has_own_step, traced
 from sweeps.training.constant import constant_loss, data_loss
 from sweeps.training.loop import CLIP_SIZE, LOSS, NORM, loss_in
 
@@ -76,7 +76,7 @@ def _step_uses_compute_loss(model: keras.Model, batch: Batch) -> bool:
     batch = batches.each(tf.constant, batch)
     outside = float(sum(data_loss(model, batch, internals.forward(model, batch[0], training=True), training=True)))
     model.reset_metrics()
-    inside = float(tf.reduce_mean(loss_in(tf.function(model.train_step, autograph=False)(batch))))
+    inside = float(tf.reduce_mean(loss_in(traced(model, model.train_step)(batch))))
     return math.isclose(inside, outside, rel_tol=SAME_LOSS)
 
 
@@ -95,9 +95,9 @@ class Observer:
             and layer.trainable
             and 0 <= layer.momentum < 1
         ]
-        self._evaluate = tf.function(self._evaluate_batch, autograph=False, input_signature=[self._spec])
+        self._evaluate = traced(self._model, self._evaluate_batch, [self._spec])
         self._examine = tf.function(self._examine_variables, autograph=False)
-        self._update = tf.function(self._update_statistics, autograph=False, input_signature=[self._spec[0]])
+        self._update = traced(self._model, self._update_statistics, [self._spec[0]])
 
     def measure(self, batch_size: int = SETTLE_ROWS) -> Floats | None:
         """The probe's loss, penalty, spread and size. The model is left as it was."""
@@ -202,6 +202,8 @@ class Observer:
     @cached_property
     def _updates_per_pass(self) -> list[int]:
         """How often a pass updates each layer: never if it is called at inference, more than once if it is shared."""
+        if self._model.run_eagerly:
+            return [1] * len(self._norms)
         inside = {id(outer): inner for outer, inner in self._update.get_concrete_function().graph.captures}
         handles = [inside.get(id(layer.moving_mean.value.handle)) for layer in self._norms]
         return [0 if h is None else sum(op.type.startswith("Assign") for op in h.consumers()) for h in handles]

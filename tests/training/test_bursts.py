@@ -114,5 +114,8 @@ def test_a_rare_class_does_not_make_a_dead_model_look_trained():
         return forms.compiled(model, loss="binary_crossentropy"), (x, np.arange(2000) % 100 == 0)
 
     trainer = trainer_for(build)
-    outcomes = {label(burst(trainer, replace(USUAL, learning_rate=rate), steps=200)) for rate in (0.1, 1, 10, 100)}
-    assert Outcome.STABLE not in outcomes
+    assert trainer.yardstick.constant_loss == pytest.approx(0.056, rel=0.2)  # the entropy of one in a hundred
+    for rate in (1, 10, 100):
+        trace = burst(trainer, replace(USUAL, learning_rate=rate), steps=200)
+        assert np.median(trace.losses[-20:]) < 0.9 * trainer.yardstick.constant_loss  # most batches hold no positive
+        assert label(trace).diverged

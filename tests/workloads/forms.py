@@ -178,7 +178,10 @@ def scheduled():
 
 
 def eager():
-    return compiled(mlp(), run_eagerly=True), table()
+    def loss(y, logits):
+        return CROSSENTROPY(y.numpy(), logits)
+
+    return compiled(mlp(), loss=loss, run_eagerly=True), table()
 
 
 def pretrained():

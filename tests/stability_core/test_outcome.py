@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+
+from stability import Observation, Outcome, Settings, Trace, label
+from stability.observation import reconcile
+from stability.outcome import Probe, failure_step
+
+
+def trace(losses, *, moved=0.1, final=None, start=None, spreads=(0.1, 0.5), **more):
+    losses = np.array(losses, dtype=float)
+    probe = Probe(
+        start_loss=losses[0] if start is None else start,
+        final_loss=losses[-1] if final is None else final,
+        constant_loss=2.3,
+        start_spread=spreads[0],
+        final_spread=spreads[1],
+        final_size=1.0,
+    )
+    return Trace(losses=losses, probe=probe, moved=moved, **more)
+
+
+LEARNING = np.linspace(2.3, 0.3, 100)
+
+
+@pytest.mark.parametrize(
+    ("burst", "outcome"),
+    [
+        (trace(LEARNING), Outcome.STABLE),
+        (trace([2.3, 900, 40, *LEARNING], moved=3), Outcome.STABLE),
+        (trace([0.1] * 100, moved=0), Outcome.STABLE),
+        (trace([2.3, 50, np.nan]), Outcome.NON_FINITE),
+        (trace(LEARNING, gradient_norms=np.append(np.ones(99), np.inf)), Outcome.NON_FINITE),
+        (trace(LEARNING, non_finite_variable="norm/moving_variance"), Outcome.NON_FINITE),
+        (trace(LEARNING, final=np.nan), Outcome.NON_FINITE),
+        (trace(LEARNING, skipped_steps=10, loss_scale=32.0), Outcome.STABLE),
+        (trace([2.3] * 20, skipped_steps=20, loss_scale=0.03), Outcome.NON_FINITE),
+        (trace(np.geomspace(2.3, 1e9, 100), moved=99), Outcome.EXPLODED),
+        (trace([2.3] * 100, moved=9, spreads=(0.1, 0.01)), Outcome.COLLAPSED),
+        (trace([2.3] * 100, moved=0.1, spreads=(0.1, 0.0)), Outcome.COLLAPSED),
+        (trace(np.linspace(0.1, 2.3, 100), moved=0.1), Outcome.COLLAPSED),
+        (trace(LEARNING, final=40), Outcome.COLLAPSED),
+        (trace([2.3] * 100, moved=0.001, spreads=(0.1, 0.09)), Outcome.SLOW),
+        (trace(np.linspace(90, 9, 100), moved=0.05, spreads=(50, 8)), Outcome.SLOW),
+        (trace(np.linspace(12, 2.4, 100), moved=2), Outcome.SLOW),
+    ],
+    ids=[
+        "learns", "spike that recovers", "starts good and stays good", "NaN loss", "infinite gradient",
+        "infinite statistic", "NaN at inference", "early skips", "endless skips", "explodes", "wrecked by large steps",
+        "dead outputs", "loses what it knew", "useless at inference", "barely moves", "falls from a huge start",
+        "learns a large mean",
+    ],
+)  # fmt: skip
+def test_label(burst, outcome):
+    assert label(burst) is outcome
+
+
+def test_the_step_of_failure_is_the_first_bad_one():
+    assert failure_step(trace([2, 3, np.inf]), Outcome.NON_FINITE) == 2
+    assert failure_step(trace([2, 3, 50, 900, 2.3]), Outcome.COLLAPSED) == 2
+    assert failure_step(trace(LEARNING), Outcome.STABLE) is None
+
+
+def blind(rate, start, final, init_scale=1.0):
+    losses = np.append(np.full(10, start), np.full(90, final))
+    return Observation.of(Settings(learning_rate=rate, batch_size=32, init_scale=init_scale), Trace(losses=losses))
+
+
+def test_from_losses_alone_not_learning_above_the_best_rate_is_divergence():
+    bursts = [
+        blind(1e-5, 2.3, 2.29),
+        blind(0.01, 2.3, 0.2),
+        blind(0.1, 2.3, 1.0),
+        blind(1, 2.3, 2.3),
+        blind(2, 90, 2.3, 4),
+    ]
+    assert [o.outcome.value for o in reconcile(bursts)] == ["slow", "stable", "stable", "collapsed", "collapsed"]
+
+
+def test_a_known_constant_loss_unmasks_a_model_that_learned_only_the_mean():
+    bursts = [blind(0.01, 29000, 2900), blind(1, 29000, 5900)]
+    assert reconcile(bursts)[1].outcome is Outcome.STABLE
+    assert reconcile(bursts, constant_loss=5900)[1].outcome is Outcome.COLLAPSED
