@@ -1,30 +1,79 @@
 """Say how a sweep's bursts fail, and what else their records warn of."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stability import Outcome
+from stability import Outcome, Settings
+from stability.diagnosis import counted
+from stability.space import show
 from sweeps.ledger import Record
 from sweeps.result import Result
 
+# The size of the gradients at some settings is read from this many of the most similar bursts.
+NEIGHBOURS = 5
+
 
 def failure_pattern(records: Sequence[Record]) -> str:
-    """One sentence on the usual failure; empty if nothing diverged."""
+    """A sentence for each way in which bursts failed, the usual one first; empty if nothing diverged."""
     failed = [record for record in records if record.outcome.diverged]
-    if not failed:
-        return ""
-    outcome, count = Counter(record.outcome for record in failed).most_common(1)[0]
-    steps = [record.failure_step or 0 for record in failed if record.outcome is outcome]
-    return f"{count} of {len(failed)} failures are `{outcome}`, typically at step {int(np.median(steps))}."
+    sentences = []
+    for outcome, count in Counter(record.outcome for record in failed).most_common():
+        alike = [record for record in failed if record.outcome is outcome]
+        sentence = f"{count} {'is' if count == 1 else 'are'} `{outcome}`"
+        if not sentences:
+            sentence = f"Of {counted(len(failed), 'failure')}, {sentence}"
+        if steps := sorted(record.failure_step for record in alike if record.failure_step is not None):
+            sentence += f", typically at step {steps[(len(steps) - 1) // 2]}"
+        if layers := Counter(_layer(record.failure_site) for record in alike if record.failure_site):
+            seen = "first seen in" if outcome is Outcome.NON_FINITE else "with the largest change in"
+            sentence += f", {seen} {layers.most_common(1)[0][0]}"
+        sentences.append(sentence)
+    return "; ".join(sentences) + "." if sentences else ""
+
+
+def _layer(path: str) -> str:
+    """The layer, or the optimizer, that owns the variable at `path`."""
+    return path.split("/")[-2] if "/" in path else path
 
 
 def warnings(records: Sequence[Record], result: Result) -> list[str]:
     """Notes for the summary, from the settled records of a finished sweep."""
-    errors = [record for record in records if record.outcome is Outcome.ERROR and record.failure]
-    if not errors or errors[0].failure is None:
-        return []
-    return [
-        f"{len(errors)} bursts failed to run and were left out. The first: {errors[0].failure.message.splitlines()[0]}"
-    ]
+    notes = list(_clipping_notes(records, result))
+    errors = [record.failure for record in records if record.outcome is Outcome.ERROR and record.failure]
+    if errors:
+        first = errors[0].message.partition("\n")[0]
+        were = "was" if len(errors) == 1 else "were"
+        notes.append(f"{counted(len(errors), 'burst')} failed to run and {were} left out. The first: {first}")
+    return notes
+
+
+def _clipping_notes(records: Sequence[Record], result: Result) -> Iterator[str]:
+    recommendation = result.recommend()
+    cases = {result.present: "your"} | ({recommendation.settings: "the recommended"} if recommendation else {})
+    for settings, whose in cases.items():
+        size = _usual_clip_size(records, settings)
+        if settings.clip is not None and size is not None and size > settings.clip:
+            yield (
+                f"Clipping acts on most steps at {whose} settings: the threshold is {show(settings.clip)}, and the "
+                f"gradients' usual size is {size:.2g}. So it rescales ordinary updates and not only rare spikes, "
+                "and the same rate may diverge without it."
+            )
+
+
+def _usual_clip_size(records: Sequence[Record], settings: Settings) -> float | None:
+    """The median of what the threshold is compared with, in the surviving bursts that are most like `settings`."""
+
+    def distance(record: Record) -> float:
+        other = record.burst.settings
+        names = ("learning_rate", "batch_size", "init_scale")
+        apart = sum(math.log(getattr(other, name) / getattr(settings, name)) ** 2 for name in names)
+        if other.clip is None or settings.clip is None:
+            return apart + (other.clip != settings.clip)
+        return apart + min(math.log(other.clip / settings.clip) ** 2, 1.0)
+
+    measured = [r for r in records if r.clip_size is not None and r.outcome in (Outcome.STABLE, Outcome.SLOW)]
+    nearest = sorted(measured, key=distance)[:NEIGHBOURS]
+    return float(np.median([record.clip_size or 0.0 for record in nearest])) if nearest else None

@@ -2,7 +2,26 @@
 
 from stability.diagnosis import Diagnosis
 
+TITLE_WIDTH = 10
+
+
+def verdict(diagnosis: Diagnosis) -> str:
+    if not diagnosis.curable:
+        return "No learning rate, batch size, init scale or clipping cures this."
+    if diagnosis.findings:
+        return "Some settings can train in spite of these warnings, and `stability sweep` finds them."
+    return "No fault found. If training diverges, look at the settings with `stability sweep`."
+
+
+def paragraphs(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+    """Titles and their texts: each finding with its evidence and remedy, what was checked, and the answer."""
+    found = []
+    for finding in diagnosis.findings:
+        found.append(("Warning" if finding.curable else "Fault", f"[{finding.code}] {finding.message}"))
+        found += [("Evidence", finding.evidence)] if finding.evidence else []
+        found.append(("Remedy", finding.remedy))
+    return [*found, ("Checked", diagnosis.coverage), ("Answer", verdict(diagnosis))]
+
 
 def describe_findings(diagnosis: Diagnosis) -> str:
-    lines = [f"[{finding.code}] {finding.message} {finding.remedy}" for finding in diagnosis.findings]
-    return "\n".join([*(lines or ["No fault found."]), diagnosis.coverage])
+    return "\n".join(title.ljust(TITLE_WIDTH) + text for title, text in paragraphs(diagnosis))

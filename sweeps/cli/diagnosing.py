@@ -1,5 +1,45 @@
 """The command that looks for faults which no setting cures."""
 
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from sweeps.cli import options
+from sweeps.cli.output import print_json, print_sections
+from sweeps.findings import paragraphs
+from sweeps.summary import Section
+
 app = typer.Typer()
+
+
+@app.command(epilog="Example: stability diagnose train.py:build")
+def diagnose(
+    target: options.Target,
+    seconds: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="The time budget. Finite data is scanned whole in any case. Default: 60."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Look for faults in the data, the loss or the model that no setting cures."""
+    from sweeps.config import load_job
+    from sweeps.replay import like_a_worker
+    from sweeps.runner import Runner
+    from sweeps.session import raise_failure
+    from sweeps.tasks import Diagnose
+
+    job = load_job(target, {"diagnose_seconds": seconds})
+    typer.echo(f"Checking {job.name}...", err=True)
+    with tempfile.TemporaryDirectory(prefix="stability-diagnose-") as folder, like_a_worker(Path(folder)):
+        reply = Runner(job).run(Diagnose(seconds=job.config.diagnose_seconds, opens_sweep=False))
+    if (diagnosis := reply.diagnosis) is None:
+        raise_failure(reply)
+        return
+    if as_json:
+        print_json({"curable": diagnosis.curable, **asdict(diagnosis)})
+    else:
+        print_sections(Section(title, text) for title, text in paragraphs(diagnosis))
+    raise typer.Exit(0 if diagnosis.curable else 1)

@@ -1,11 +1,65 @@
 """The checks that look for faults in a Keras workload which no setting cures."""
 
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+import tensorflow as tf
+
 from stability.diagnosis import Diagnosis
 from sweeps.config import Config
 from sweeps.tasks import Diagnose
-from sweeps.training.built import Build, Built
+from sweeps.training.built import Build, Built, build_workload
+from sweeps.training.checks.examination import Examination
+from sweeps.training.streams import StreamSource
+from sweeps.workload import users_code
+
+# A second round that only looks for row numbers gets what is left of the budget, but no less than this share.
+SECOND_ROUND_SHARE = 0.5
 
 
 def diagnose_model(build: Build, swept: Built, config: Config, task: Diagnose) -> Diagnosis:
     """Check a new build of the workload; `swept` is the worker's own, which must stay as it is."""
-    return Diagnosis(coverage="Nothing was checked.")
+
+    def examine(task: Diagnose) -> Diagnosis:
+        built = build_workload(build, seed=config.seed, like=swept, with_optimizer=False)
+        with users_code("Training the model"):
+            return Examination(built, swept, config, task).run()
+
+    started = time.monotonic()
+    with _shuffles(act=True) as shuffled:
+        diagnosis = examine(task)
+    if not isinstance(swept.source, StreamSource) or not any(finding.rows for finding in diagnosis.findings):
+        return diagnosis
+    counting = "Rows are counted in the order in which the stream gives them."
+    if shuffled:
+        # A row's place in a shuffled stream is of no use to anyone, so the faults are sought again without shuffling.
+        seconds = max(task.seconds - (time.monotonic() - started), SECOND_ROUND_SHARE * task.seconds)
+        with _shuffles(act=False):
+            in_order = examine(replace(task, seconds=seconds))
+        if [(f.code, f.curable) for f in in_order.findings] == [(f.code, f.curable) for f in diagnosis.findings]:
+            diagnosis, counting = in_order, "Rows and steps are counted with `Dataset.shuffle` switched off."
+        else:
+            counting = "Rows are counted in the shuffled order of this one pass."
+    return replace(diagnosis, coverage=f"{diagnosis.coverage} {counting}")
+
+
+@contextlib.contextmanager
+def _shuffles(*, act: bool) -> Iterator[list[bool]]:
+    """Note each call of `Dataset.shuffle`, and let it act or not."""
+    calls: list[bool] = []
+    original = tf.data.Dataset.shuffle
+
+    @wraps(original)
+    def shuffle(dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        calls.append(act)
+        return original(dataset, *args, **kwargs) if act else dataset
+
+    tf.data.Dataset.shuffle = shuffle
+    try:
+        yield calls
+    finally:
+        tf.data.Dataset.shuffle = original

@@ -1,0 +1,57 @@
+"""The reasoning behind findings that needs only numbers: what stray labels mean, and which rows are to blame."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from enum import Enum, auto
+
+# The usual marks for "ignore this": any negative label, and the largest values of small integer types.
+IGNORE_VALUES = (250, 254, 255, 65535)
+
+
+class LabelFault(Enum):
+    COUNTED_FROM_ONE = auto()
+    IGNORE_VALUE = auto()
+    CLASS_COUNT = auto()
+    STRAY = auto()
+
+
+def label_fault(outside: Collection[float], *, lowest: float, classes: int) -> LabelFault:
+    """Why labels may lie outside 0 to `classes` - 1, from their distinct values and the `lowest` of all labels.
+
+    >>> label_fault([10], lowest=1, classes=10).name, label_fault([255], lowest=0, classes=21).name
+    ('COUNTED_FROM_ONE', 'IGNORE_VALUE')
+    """
+    if lowest >= 1 and set(outside) == {classes}:
+        return LabelFault.COUNTED_FROM_ONE
+    if classes in outside:
+        return LabelFault.CLASS_COUNT
+    if all(value < 0 or value in IGNORE_VALUES for value in outside):
+        return LabelFault.IGNORE_VALUE
+    return LabelFault.CLASS_COUNT if len(outside) > 1 and min(outside) > 0 else LabelFault.STRAY
+
+
+def sizes_leaving_one(rows: int) -> list[int]:
+    """The batch sizes above 1 at which an epoch of `rows` ends in a batch of one row.
+
+    >>> sizes_leaving_one(13)
+    [2, 3, 4, 6, 12]
+    """
+    rest = rows - 1
+    low = [size for size in range(1, math.isqrt(max(rest, 0)) + 1) if rest % size == 0]
+    return sorted({*low, *(rest // size for size in low)} - {1})
+
+
+def culprits(suspects: Sequence[int], fails: Callable[[Sequence[int]], bool]) -> Iterator[int]:
+    """The suspects that fail alone, by halving: about 2 log2(n) trials for each. None, if they only fail together.
+
+    >>> list(culprits(range(32), lambda rows: 5 in rows or 20 in rows))
+    [5, 20]
+    """
+    if not fails(suspects):
+        return
+    if len(suspects) == 1:
+        yield suspects[0]
+        return
+    middle = len(suspects) // 2
+    yield from culprits(suspects[:middle], fails)
+    yield from culprits(suspects[middle:], fails)

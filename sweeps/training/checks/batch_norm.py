@@ -1,0 +1,82 @@
+"""BatchNorm on a batch of one row, and the batch sizes that lead to one."""
+
+from collections.abc import Collection
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from stability.diagnosis import Code, Finding, counted
+from stability.exclusion import Exclusion
+from stability.faults import sizes_leaving_one
+from sweeps.training import batches, internals
+from sweeps.training.checks.control import Control
+from sweeps.training.checks.walk import Piece
+
+# A blank image has no variance at any size, so several rows are tried.
+TRIED_ROWS = 4
+
+
+def starved_layers(control: Control) -> list[str]:
+    """The BatchNorm layers that see one value per channel in each row, so that one row has no variance."""
+    step = control.step
+    layers = [
+        layer
+        for layer in internals.all_layers(step.model)
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.built and layer.trainable
+    ]
+    piece = max((taken.piece for taken in control.passed), key=len, default=None)
+    if not layers or piece is None:
+        return []
+
+    def varies(tried: Piece) -> list[bool] | None:
+        for layer in layers:
+            layer.moving_variance.assign(tf.zeros_like(layer.moving_variance.value))
+        # A failed step restores the variances, which then say nothing.
+        if step.run(tried.batch, mode=control.plain_mode).failed:
+            return None
+        return [bool(np.any(layer.moving_variance.numpy())) for layer in layers]
+
+    together = varies(piece.cut(slice(TRIED_ROWS)) if len(piece) > 1 else _several(control))
+    alone = [varies(row) for row in piece.cut(slice(TRIED_ROWS)).split(1)]
+    step.restore()
+    known = [one for one in alone if one is not None]
+    if together is None or not known:
+        return []
+    return [step.names.layer(layer) for i, layer in enumerate(layers) if together[i] and not any(k[i] for k in known)]
+
+
+def _several(control: Control) -> Piece:
+    """A batch of several rows, from a control that ran on one at a time."""
+    pieces = [taken.piece for taken in control.passed if taken.piece.shapes == control.passed[0].piece.shapes]
+    pieces = pieces[:TRIED_ROWS]
+    return Piece(batches.join([piece.batch for piece in pieces]), np.concatenate([piece.rows for piece in pieces]))
+
+
+def single_row_exclusions(rows: int | None, harm: str) -> list[Exclusion]:
+    """Batch size 1, and those that leave a last batch of one row. `harm` completes "on a batch of one row, ..."."""
+    ending = [
+        Exclusion(
+            batch_size=size, reason=f"{rows:,} rows leave a last batch of one row, on which {harm}", diverges=False
+        )
+        for size in sizes_leaving_one(rows or 0)
+    ]
+    return [Exclusion(batch_size=1, reason=f"on a batch of one row, {harm}"), *ending]
+
+
+def batch_norm_finding(layers: list[str], sizes: Collection[int], rows: int | None) -> Finding:
+    """The warning for the batch `sizes` in use that are ruled out."""
+    ending = ", ".join(str(size) for size in sorted(sizes) if size > 1)
+    cases = ["at batch size 1"] if 1 in sizes else []
+    cases += [f"on the last batch of 1 that {rows:,} rows leave at batch size {ending}"] if ending else []
+    others = f" and {counted(len(layers) - 1, 'other')}" if len(layers) > 1 else ""
+    return Finding(
+        code=Code.BATCH_NORM_SINGLE_ROW,
+        message=f"BatchNorm layer {layers[0]}{others} sees a single value per channel {' and '.join(cases)}. "
+        "Its output then ignores the input and its moving variance decays towards 0, which ruins inference.",
+        evidence=f"On one row, the batch variance in {layers[0]} was 0 in every channel; on several rows it was not.",
+        remedy="Use another batch size (the recommendation avoids these) or drop the last batch. "
+        "To train on single rows, freeze the layer or use GroupNormalization.",
+        curable=True,
+        layer=layers[0],
+    )

@@ -1,0 +1,130 @@
+"""The control run at rate 0, and the narrowing of a failed step down to the rows responsible."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stability.faults import culprits
+from sweeps.tasks import Mode
+from sweeps.training import batches
+from sweeps.training.checks.gauges import Gauge
+from sweeps.training.checks.step import Reading, Step
+from sweeps.training.checks.walk import Piece
+
+# After this many failed steps the fault is common, and more of them would say nothing new.
+MAX_FAILED_STEPS = 64
+# The first steps that passed are kept for later checks, up to this many and this size; so are their gauges.
+KEPT_STEPS, KEPT_BYTES = 1024, 8 * 2**20
+# A smaller batch size than the control's is tried for this many steps.
+SMALL_STEPS = 128
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Taken:
+    """One step of the control. A batch that the scan picked out has no number."""
+
+    piece: Piece
+    number: int | None
+    mode: Mode
+    reading: Reading
+
+    @property
+    def seed(self) -> int:
+        return self.number or 0
+
+
+class Control:
+    def __init__(self, step: Step, *, mode: Mode, batch_size: int) -> None:
+        self.step, self.mode, self.batch_size = step, mode, batch_size
+        # For batches of our own cutting, which XLA would compile anew.
+        self.plain_mode: Mode = "eager" if mode == "eager" else "graph"
+        self.steps = self.rows = self.largest = 0
+        self.passed: list[Taken] = []
+        self.failed: list[Taken] = []
+        self.gauges: dict[Gauge, list[float]] = defaultdict(list)
+        self.losses: list[float] = []
+        self.out_of_memory = False
+        self.xla_error: tf.errors.OpError | None = None
+        self._sound: dict[Any, Piece] = {}  # the largest batch of each shape that passed
+        self._kept_bytes = 0
+
+    @property
+    def finished(self) -> bool:
+        return self.out_of_memory or len(self.failed) >= MAX_FAILED_STEPS
+
+    def add(self, piece: Piece) -> None:
+        """Take the next step."""
+        if not self.step.fits(piece.batch):
+            return
+        taken = self.take(piece, self.steps)
+        if taken.reading.error and self.mode == "xla" and not self.steps:
+            plain = self.take(piece, self.steps, mode="graph")
+            if not plain.reading.error:
+                self.xla_error, self.mode, taken = taken.reading.error, "graph", plain
+        if self.out_of_memory:
+            return
+        self.steps, self.rows, self.largest = self.steps + 1, self.rows + len(piece), max(self.largest, len(piece))
+        if len(self.losses) < KEPT_STEPS and not taken.reading.error:
+            self.losses.append(taken.reading.loss)
+            for gauge, value in taken.reading.gauges.items():
+                self.gauges[gauge].append(value)
+        if taken.reading.failed:
+            return
+        if len(piece) > len(self._sound.get(piece.shapes, ())):
+            self._sound[piece.shapes] = piece
+        if len(self.passed) < KEPT_STEPS and self._kept_bytes < KEPT_BYTES:
+            self.passed.append(taken)
+            self._kept_bytes += batches.row_bytes(piece.batch) * len(piece)
+
+    def take(self, piece: Piece, number: int | None = None, *, mode: Mode | None = None) -> Taken:
+        """Run one batch, and remember it if it fails."""
+        mode = mode or self.mode
+        reading = self.step.run(piece.batch, mode=mode, seed=number or 0)
+        taken = Taken(piece=piece, number=number, mode=mode, reading=reading)
+        if isinstance(reading.error, tf.errors.ResourceExhaustedError):
+            self.out_of_memory = True
+        elif reading.failed and not (reading.error and mode == "xla"):  # XLA's errors are those of compiling
+            self.failed.append(taken)
+        return taken
+
+    def try_smaller(self, size: int, deadline: float) -> None:
+        """Cut batches that passed to a smaller size, at which a batch more easily lacks what the loss divides by."""
+        pieces = (small for taken in self.passed for small in taken.piece.split(size) if len(small) == size)
+        for _, piece in zip(range(SMALL_STEPS), pieces, strict=False):
+            if time.monotonic() > deadline or self.take(piece, mode=self.plain_mode).reading.failed:
+                return
+
+    def responsible(self, taken: Taken) -> list[int]:
+        """The rows that make a sound batch fail, each on its own. The batch keeps its size, which BatchNorm needs."""
+        piece, sound = taken.piece, self._sound.get(taken.piece.shapes)
+
+        def fails(tried: Piece) -> bool:
+            return self.step.run(tried.batch, mode=taken.mode, seed=taken.seed).failed
+
+        if sound is None or len(sound) < max(len(piece), 2):
+            return [int(row) for place, row in enumerate(piece.rows) if fails(piece.cut([place] * len(piece)))]
+
+        def fails_among_sound(places: Sequence[int], shift: int = 0) -> bool:
+            def planted(own: Any, suspect: Any) -> Any:
+                mixed = np.roll(own, shift, axis=0)
+                mixed[list(places)] = suspect[list(places)]
+                return mixed
+
+            return fails(Piece(batches.each(planted, sound.batch, piece.batch), sound.rows))
+
+        # A row that fails in one place only has merely displaced what the sound batch relied on: its one positive.
+        found = culprits(range(len(piece)), fails_among_sound)
+        return [int(piece.rows[place]) for place in found if fails_among_sound([place], shift=1)]
+
+    def cured_by_init(self, failed: Sequence[Taken], scales: Sequence[float]) -> float | None:
+        """The first of these init scales at which every one of the failed steps passes."""
+        for scale in scales:
+            with self.step.init_scaled(scale):
+                if not any(self.step.run(t.piece.batch, mode=t.mode, seed=t.seed).failed for t in failed):
+                    return scale
+        return None

@@ -1,0 +1,171 @@
+"""Turn the control's failed steps into findings: the step, the tensor, the operation, and the rows."""
+
+import math
+import re
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import tensorflow as tf
+
+from stability.diagnosis import Code, Finding, counted, kept_rows, name_rows
+from stability.space import show
+from sweeps.training.checks import graphs
+from sweeps.training.checks.causes import Cause, cause_of
+from sweeps.training.checks.control import Control, Taken
+from sweeps.training.checks.labels import label_finding
+from sweeps.training.checks.origin import Origin, find_origin
+from sweeps.training.checks.step import Step
+
+LABEL_ERROR = re.compile(r"label value of (-?\d+) which is outside the valid range of \[0, (\d+)\)")
+INDEX_ERROR = re.compile(r"indices\[[\d,]*\] = (-?\d+) is not in \[0, (\d+)\)")
+NO_CLIPPING = "Clipping cannot help: the norm itself is not finite, and dividing by it spreads NaN to every weight."
+# If this many rows fail each on its own and no batch passes, the fault does not lie in particular rows.
+EVERY_ROW_BATCHES = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explained:
+    finding: Finding
+    failing_size: int | None = None  # set if only batches of this size or smaller fail
+
+
+def explain_failures(
+    control: Control, failed: Sequence[Taken], *, init_scales: Sequence[float], deadline: float
+) -> list[Explained]:
+    """One finding for each operation that fails. Past the deadline, only the first failure is looked into."""
+    groups: dict[tuple[str, str | None, str | None], list[tuple[Taken, Finding, list[int]]]] = defaultdict(list)
+    whole = 0
+    for taken in failed:
+        if groups and (time.monotonic() > deadline or (whole >= EVERY_ROW_BATCHES and not control.passed)):
+            break
+        finding, rows = describe(control.step, taken), control.responsible(taken)
+        whole += len(rows) == len(taken.piece)
+        groups[finding.code, finding.layer, finding.operation].append((taken, finding, rows))
+
+    explained = []
+    for members in groups.values():
+        steps, finding = [taken for taken, _, _ in members], members[0][1]
+        rows = sorted({row for _, _, own in members for row in own})
+        size = max(len(taken.piece) for taken in steps)
+        if finding.code == Code.STEP_RAISES and not (rows and control.passed):
+            continue  # no row is to blame, so it is an error in the code and not a finding
+        small = not rows and size < control.largest
+        if not control.passed and len(rows) == sum(len(taken.piece) for taken in steps):
+            rows, blame = [], "It happens on every row that was tried."
+        elif rows:
+            blame = f"It is caused by {name_rows(rows)}" + (", and perhaps more." if control.finished else ".")
+        elif small:
+            blame = f"It happens only in a batch of {counted(size, 'row')}: {name_rows(steps[0].piece.rows)}."
+            rows = list(steps[0].piece.rows)
+        else:
+            rows = list(steps[0].piece.rows)
+            blame = f"No row causes it alone; it takes a whole batch such as {name_rows(rows)}."
+        scale = None if small or steps[0].reading.error else control.cured_by_init(steps, init_scales)
+        if scale:
+            blame += f" At init_scale {show(scale)} those steps are finite."
+        elif not small and math.isfinite(steps[0].reading.loss) and not math.isfinite(steps[0].reading.norm):
+            blame += f" {NO_CLIPPING}"
+        finding = replace(
+            finding, message=f"{finding.message} {blame}", rows=kept_rows(rows), curable=small or scale is not None
+        )
+        explained.append(Explained(finding=finding, failing_size=size if small else None))
+    return explained
+
+
+def describe(step: Step, taken: Taken) -> Finding:
+    """What went wrong in one step, without its rows."""
+    reading = taken.reading
+    at = "On a batch at rate 0" if taken.number is None else f"At step {taken.number} of a run at rate 0"
+    if reading.error is None and taken.mode == "xla":  # XLA gives NaN where a graph raises and says why
+        plain = step.run(taken.piece.batch, mode="graph", seed=taken.seed)
+        if plain.error:
+            said = f"{at}, {reading.broken} is not finite under XLA; in graph mode the step raises"
+            return replace(_raised(step, plain.error, said), step=taken.number, tensor=reading.broken)
+    if reading.error:
+        return replace(_raised(step, reading.error, f"{at}, the step raises"), step=taken.number)
+
+    origin = find_origin(step, taken)
+    cause = (cause_of(origin) if origin else None) or _plain_cause(taken, origin)
+    layer = step.names.layer_of(origin.op) if origin else None
+    statistics_only = math.isfinite(reading.loss) and math.isfinite(reading.norm)
+    if statistics_only:
+        cause = Cause(
+            Code.NON_FINITE_STATISTICS,
+            f"{cause.what}. The loss stays finite, but the model will be useless at inference",
+            "Look for huge values in those rows, and scale or clip them before the model.",
+        )
+    backward = origin.backward if origin else math.isfinite(reading.loss) and not statistics_only
+    direction = "backward" if backward else "forward"
+    evidence = f"{at}, the loss is {reading.loss:.4g} and the gradient norm is {reading.norm:.4g}."
+    where = ""
+    if origin:
+        where = f"in layer {layer}" if layer else "in the loss" if "loss" in origin.op.name else "outside the layers"
+        line = graphs.users_line(origin.op)
+        evidence += f" The first non-finite value arises in the {direction} pass of {origin.op.type}, {where}"
+        evidence += f" ({line})." if line else "."
+    elif step.traced:
+        evidence += " The operation is unknown: the failure did not recur in a graph that shows every value."
+    else:
+        evidence += " The operation is unknown, because this model runs only eagerly."
+    tensor = reading.broken or ""
+    return Finding(
+        code=cause.code,
+        message=f"{tensor.replace('the', 'The', 1) if tensor.startswith('the ') else tensor} is not finite at any rate"
+        + (f": {where}, " if where else ": ")
+        + f"{cause.what}.",
+        evidence=evidence,
+        remedy=cause.remedy,
+        curable=False,
+        step=taken.number,
+        tensor=tensor,
+        layer=layer,
+        operation=origin.op.type if origin else None,
+        direction=direction,
+    )
+
+
+def _plain_cause(taken: Taken, origin: Origin | None) -> Cause:
+    code = Code.NON_FINITE_GRADIENT if math.isfinite(taken.reading.loss) else Code.NON_FINITE_LOSS
+    if origin is None:
+        return Cause(code, "it fails before any weight has changed", "Check each log, root and division on those rows.")
+    values = [abs(v).max() for one in origin.op.inputs if (v := origin.replay.value(one)) is not None and v.size]
+    result = "NaN" if origin.replay.has_nan(origin.tensor) else "Inf"
+    given = f" from values up to {max(values):.3g}" if values else ""
+    subject = f"the gradient of {origin.op.type}" if origin.backward else origin.op.type
+    return Cause(
+        code,
+        f"{subject} gives {result}{given}",
+        "Keep that operation's input within its domain: scale or clip it, or use a stable form such as `logsumexp`.",
+    )
+
+
+def _raised(step: Step, error: tf.errors.OpError, said: str) -> Finding:
+    text = graphs.plain_error(error).partition(" Label values")[0]
+    op = None
+    if step.traced and (node := re.findall(r"\[\[\{\{node (\S+)\}\}", error.message)):
+        op = next((op for op in step.traced.ops if op.name == node[0]), None)
+    if found := LABEL_ERROR.search(error.message):
+        finding = label_finding([float(found[1])], lowest=0, classes=int(found[2]), where="")
+    elif found := INDEX_ERROR.search(error.message):
+        finding = Finding(
+            code=Code.INDEX_OUT_OF_RANGE,
+            message=f"Index {found[1]} is looked up in a table of {found[2]} entries.",
+            remedy="Make the table larger (an Embedding's `input_dim` is the highest id plus 1), or map unknown ids.",
+            curable=False,
+        )
+    else:
+        finding = Finding(
+            code=Code.STEP_RAISES,
+            message=f"The step raises {text.rstrip('.')}.",
+            remedy="Repair or remove those rows.",
+            curable=False,
+        )
+    return replace(
+        finding,
+        evidence=f"{said} {text}",
+        layer=step.names.layer_of(op) if op else None,
+        operation=op.type if op else None,
+        direction="forward",
+    )

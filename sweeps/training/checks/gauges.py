@@ -1,0 +1,140 @@
+"""Measurements added to a step: what its losses are given, and how large the inputs of its first weights are."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import wraps
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from sweeps.training import internals
+from sweeps.training.checks import graphs
+from sweeps.training.checks.graphs import Names
+
+SPARSE_ENTROPY = "SparseSoftmaxCrossEntropyWithLogits"
+DENSE_ENTROPY = "SoftmaxCrossEntropyWithLogits"
+# The operations by which weights first meet the data. A recurrent layer's lie inside its loop.
+PRODUCTS = {"MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2D", "Conv3D", "DepthwiseConv2dNative"}
+LOOP_INPUT = "TensorListFromTensor"
+
+
+class Kind(Enum):
+    INPUT_SIZE = auto()  # sizes are root mean squares
+    TARGET_SIZE = auto()
+    OUTPUT_SIZE = auto()
+    LOWEST_PROBABILITY = auto()
+    HIGHEST_PROBABILITY = auto()
+    STRAY_TARGET_EFFECT = auto()  # how much binary targets outside 0 to 1 change the loss
+    EMPTY_ROW_GRADIENT = auto()  # the largest gradient that comes from an all-zero one-hot row
+
+
+class Gauge(NamedTuple):
+    kind: Kind
+    place: str  # the name of a loss or a layer
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossCall:
+    """One call of a Keras loss on plain tensors."""
+
+    loss: keras.losses.Loss
+    targets: Any
+    outputs: Any
+    weights: Any
+
+    @property
+    def formula(self) -> str:
+        """The name of the Keras function that computes it; empty for the user's own."""
+        function = getattr(self.loss, "fn", None)
+        return str(getattr(function, "__name__", "")) if _is_keras(function) and _is_keras(self.loss.call) else ""
+
+    @property
+    def is_entropy(self) -> bool:
+        return self.formula.endswith("crossentropy")
+
+    @property
+    def is_binary(self) -> bool:
+        return self.is_entropy and self.formula.startswith("binary") and self.loss.reduction not in (None, "none")
+
+    @property
+    def from_logits(self) -> bool:
+        return bool(self.is_entropy and self.loss.get_config().get("from_logits"))
+
+
+def _is_keras(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("keras.")
+
+
+@contextlib.contextmanager
+def loss_calls() -> Iterator[list[LossCall]]:
+    """Note the losses that are called here, outside any inner function or branch."""
+    calls: list[LossCall] = []
+    original, graph = keras.losses.Loss.__call__, tf.compat.v1.get_default_graph()
+
+    @wraps(original)
+    def noting(loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        if tf.is_tensor(y_true) and tf.is_tensor(y_pred) and tf.compat.v1.get_default_graph() is graph:
+            calls.append(LossCall(loss=loss, targets=y_true, outputs=y_pred, weights=sample_weight))
+        return original(loss, y_true, y_pred, sample_weight)
+
+    keras.losses.Loss.__call__ = noting
+    try:
+        yield calls
+    finally:
+        keras.losses.Loss.__call__ = original
+
+
+def _size(tensor: Any) -> tf.Tensor:
+    return tf.sqrt(tf.reduce_mean(tf.square(tf.cast(tensor, tf.float64))))
+
+
+def of_losses(calls: Sequence[LossCall]) -> dict[Gauge, Any]:
+    gauges = {}
+    for call in calls:
+        name = call.loss.name
+        if not (call.targets.dtype.is_numeric and call.outputs.dtype.is_floating):
+            continue
+        if not call.is_entropy:
+            gauges[Gauge(Kind.TARGET_SIZE, name)] = _size(call.targets)
+            gauges[Gauge(Kind.OUTPUT_SIZE, name)] = _size(call.outputs)
+        elif not call.from_logits:
+            gauges[Gauge(Kind.LOWEST_PROBABILITY, name)] = tf.reduce_min(call.outputs)
+            gauges[Gauge(Kind.HIGHEST_PROBABILITY, name)] = tf.reduce_max(call.outputs)
+        if call.is_binary:
+            targets = tf.cast(call.targets, tf.float32)
+            # A constant stands in for the outputs, under their mask: at one half the target would not matter.
+            outputs = internals.with_mask_of(call.outputs, tf.zeros_like(call.outputs) + 0.25)
+            given, clipped = (call.loss(y, outputs, call.weights) for y in (targets, tf.clip_by_value(targets, 0, 1)))
+            gauges[Gauge(Kind.STRAY_TARGET_EFFECT, name)] = tf.abs(given - clipped)
+    return gauges
+
+
+def of_graph(ops: Sequence[Any], data: Collection[Any], drawn: Collection[Any], names: Names) -> dict[Gauge, Any]:
+    """`data` are the placeholders of the batch, and `drawn` those of the freshly drawn weights."""
+    gauges = {}
+    mixed: set[Any] = set()  # operations that come after some weights have acted on the data
+    fed = set(data)
+    for op in ops:
+        sources = [] if op.type in graphs.SHAPE_READERS else [tensor.op for tensor in op.inputs]
+        if fed.intersection(sources):
+            fed.add(op)
+        if mixed.intersection(sources):
+            mixed.add(op)
+        elif op in fed and (op.type in PRODUCTS or op.type == LOOP_INPUT) and not graphs.is_backward(op):
+            mixed.add(op)
+            given = next(tensor for tensor in op.inputs if tensor.op in fed)
+            weights = [s for tensor in op.inputs if tensor.op not in fed for s in graphs.value_sources(tensor)]
+            if given.dtype.is_floating and (op.type == LOOP_INPUT or any(weight in drawn for weight in weights)):
+                gauges[Gauge(Kind.INPUT_SIZE, names.layer_of(op) or op.name)] = _size(given)
+        if op.type == DENSE_ENTROPY:
+            # This operation's gradient is softmax - labels, which is not zero for a row without a label.
+            empty = tf.reduce_all(tf.equal(op.inputs[1], 0), axis=-1, keepdims=True)
+            for use in op.outputs[1].consumers():
+                if use.type == "Mul":
+                    gradient = tf.abs(use.outputs[0])
+                    largest = tf.reduce_max(tf.where(empty, gradient, tf.zeros_like(gradient)))
+                    gauges[Gauge(Kind.EMPTY_ROW_GRADIENT, op.name)] = largest
+    return gauges

@@ -1,0 +1,136 @@
+"""Read a traced step: what feeds a tensor, and which layer and line of the user's code made an operation."""
+
+import linecache
+import re
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from sweeps.training import batches, internals
+from sweeps.training.batches import Batch
+
+# These hand on their first input's values, at most in another shape or type.
+CARRIERS = {"Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose", "Cast", "StopGradient", "EnsureShape"}
+# These read only their input's shape.
+SHAPE_READERS = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
+# The name scope of the operations that the checks add to a step.
+OWN_SCOPE = "stability_checks"
+MAX_ERROR_LENGTH = 300
+
+_CHECKS = str(Path(__file__).parent)
+_LIBRARIES = (_CHECKS, *(str(Path(library.__file__).parent) for library in (keras, tf)))
+
+
+def ancestors(tensors: Iterable[Any], *, through: Callable[[Any], bool] = lambda op: True) -> list[Any]:
+    """The operations that feed `tensors`, nearest first. The walk goes on only `through` those that pass."""
+    found = list(dict.fromkeys(tensor.op for tensor in tensors))
+    seen = set(found)
+    for op in found:
+        for tensor in op.inputs if through(op) else ():
+            if tensor.op not in seen:
+                seen.add(tensor.op)
+                found.append(tensor.op)
+    return found
+
+
+def value_sources(tensor: Any) -> list[Any]:
+    """The placeholders, of data and of variables, on whose values a tensor depends."""
+    feeding = ancestors([tensor], through=lambda op: op.type not in SHAPE_READERS)
+    return [op for op in feeding if op.type == "Placeholder"]
+
+
+def carried(tensor: Any) -> Iterator[Any]:
+    """The tensor, then each earlier one that holds the same values."""
+    yield tensor
+    while tensor.op.type in CARRIERS:
+        tensor = tensor.op.inputs[0]
+        yield tensor
+
+
+def producer(tensor: Any) -> Any:
+    """The operation that computed a tensor's values."""
+    return list(carried(tensor))[-1].op
+
+
+def is_backward(op: Any) -> bool:
+    return "gradient_tape" in op.name
+
+
+def draws_random_numbers(graph: Any) -> bool:
+    definition = graph.as_graph_def()
+    nodes = (*definition.node, *(node for function in definition.library.function for node in function.node_def))
+    return any(word in node.op for node in nodes for word in ("Random", "TruncatedNormal", "Multinomial"))
+
+
+def from_data(tensor: Any, inputs: Sequence[Any]) -> Callable[[Batch], Any] | None:
+    """A function that computes `tensor` from a batch without running the model; None if it needs the model."""
+    constants = {inner.op: outer for outer, inner in tensor.graph.captures if outer.dtype != tf.resource}
+    feeding = ancestors([tensor])
+    given = [one.op for one in inputs]
+    if any(op.op_def.is_stateful or op.type == "PartitionedCall" for op in feeding) or any(
+        op.type == "Placeholder" and op not in given and op not in constants for op in feeding
+    ):
+        return None
+    definition = tf.compat.v1.GraphDef(versions=tensor.graph.graph_def_versions)
+    for op in feeding:
+        node = definition.node.add()
+        node.CopyFrom(op.node_def)
+        node.input[:] = [one.name for one in op.inputs]  # without the assertions that it waits for
+        node.attr.pop("_class", None)
+
+    @tf.function(autograph=False, input_signature=[[tf.TensorSpec(one.shape, one.dtype) for one in inputs]])
+    def compute(leaves: list[tf.Tensor]) -> tf.Tensor:
+        values = dict(zip(given, leaves, strict=True)) | constants
+        fed = {op.outputs[0].name: values[op] for op in feeding if op.type == "Placeholder"}
+        (result,) = tf.graph_util.import_graph_def(definition, input_map=fed, return_elements=[tensor.name])
+        return result
+
+    return lambda batch: compute(batches.leaves(batch)).numpy()
+
+
+class Names:
+    """Keras numbers layers anew in each build, so the checks' model is spoken of by the names of the first."""
+
+    def __init__(self, model: keras.Model, first: keras.Model) -> None:
+        layers = zip(internals.all_layers(model)[1:], internals.all_layers(first)[1:], strict=False)
+        self._layers = {own.name: original.name for own, original in layers}
+        self._weights = {id(own): original.path for own, original in zip(model.weights, first.weights, strict=False)}
+
+    def layer(self, layer: Any) -> str:
+        return str(self._layers.get(layer.name, layer.name))
+
+    def weight(self, variable: Any) -> str:
+        return str(self._weights.get(id(variable), variable.path))
+
+    def layer_of(self, op: Any) -> str | None:
+        """The innermost layer in whose call an operation, or the one that it is the gradient of, was made."""
+        for scope in reversed(op.name.split("/")[:-1]):
+            for name in (scope, re.sub(r"_\d+$", "", scope)):  # a scope that is entered again gets a number
+                if name in self._layers:
+                    return str(self._layers[name])
+        return None
+
+
+def users_line(op: Any) -> str:
+    """The innermost line of the user's code that made an operation; empty if Keras alone did."""
+    frames = [(frame.filename, frame.lineno) for frame in op.traceback]
+    start = next((index for index, (file, _) in enumerate(frames) if file.startswith(_CHECKS)), 0)
+    standard = sysconfig.get_path("stdlib")
+    for file, number in reversed(frames[start:]):
+        if not file.startswith(_LIBRARIES) and (not file.startswith(standard) or "-packages" in file):
+            text = linecache.getline(file, number).strip()
+            return f"{Path(file).name}, line {number}" + (f": {text}" if text else "")
+    return ""
+
+
+def plain_error(error: Exception) -> str:
+    """An error in one line, without the stack and the node names that TensorFlow wraps around the cause."""
+    text = str(getattr(error, "message", "") or error)
+    if "Detected at node" in text:
+        text = re.split(r"\n\n(?=\S)", text.partition("\t [[")[0].strip())[-1]
+    text = re.sub(r"\{\{function_node .*?\}\}|\[\[.*?\]\]|\[Op:.*|\x1b\[\d+m", "", text.partition("Traceback (")[0])
+    return f"{type(error).__name__}: {' '.join(text.split())[:MAX_ERROR_LENGTH]}"

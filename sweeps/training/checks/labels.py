@@ -1,0 +1,204 @@
+"""Scan the labels as the loss receives them, whatever the user's code does to them on the way.
+
+The step's graph shows where labels meet a number of classes. The part of it that leads from the data to that
+point runs without the model, so all labels can be checked even where the control sees only some.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stability.diagnosis import Code, Finding, kept_rows
+from stability.faults import LabelFault, label_fault
+from sweeps.training import batches
+from sweeps.training.batches import Batch
+from sweeps.training.checks import graphs
+from sweeps.training.checks.control import Control
+from sweeps.training.checks.gauges import DENSE_ENTROPY, SPARSE_ENTROPY, Kind
+from sweeps.training.checks.scan import Confirmed, Flagged
+from sweeps.training.checks.step import Step
+from sweeps.training.checks.walk import CHUNK_BYTES, Piece
+
+SHOWN_VALUES, KEPT_VALUES = 4, 256
+# Resizing a mask leaves values this far outside 0 to 1, which does no harm.
+BINARY_TOLERANCE = 0.01
+
+
+class Use(Enum):
+    """What the step does with some labels."""
+
+    CLASS_INDEX = auto()
+    MADE_ONE_HOT = auto()
+    ONE_HOT = auto()
+    BINARY = auto()
+
+
+def label_finding(outside: Collection[float], *, lowest: float, classes: int, where: str) -> Finding:
+    """The finding for class indices that lie `outside` the model's classes."""
+    values = sorted(outside)
+    shown = ", ".join(f"{value:.0f}" for value in values[:SHOWN_VALUES])
+    shown += f" and others up to {values[-1]:.0f}" if len(values) > SHOWN_VALUES else ""
+    reason, remedy = {
+        LabelFault.COUNTED_FROM_ONE: (
+            "No label is 0, so they seem to be counted from 1.",
+            f"Subtract 1 from the labels, or give the model {classes + 1} classes if 0 is the background.",
+        ),
+        LabelFault.IGNORE_VALUE: (
+            "That looks like a mark for what should be ignored.",
+            f"Mask it in the loss: `SparseCategoricalCrossentropy(ignore_class={values[0]:.0f})`.",
+        ),
+        LabelFault.CLASS_COUNT: (
+            "The class count seems too low.",
+            f"Give the model {values[-1] + 1:.0f} classes (a background class counts), or number the labels from 0.",
+        ),
+        LabelFault.STRAY: ("", "Correct those labels, or mask them with the loss's `ignore_class`."),
+    }[label_fault(values, lowest=lowest, classes=classes)]
+    subject = f"Label {shown}{where} is" if len(values) == 1 else f"Labels {shown}{where} are"
+    return Finding(
+        code=Code.LABEL_OUT_OF_RANGE,
+        message=f"{subject} outside the model's {classes} classes (0 to {classes - 1}). {reason}".strip(),
+        remedy=remedy,
+        curable=False,
+    )
+
+
+class Tap:
+    """One place where the step takes labels, and what passed it."""
+
+    def __init__(self, use: Use, compute: Callable[[Batch], Any], classes: int, batch_size: int) -> None:
+        self.use, self.classes, self._compute = use, classes, compute
+        self.flagged = Flagged(batch_size)
+        self.outside: set[float] = set()
+        self.lowest, self.highest = math.inf, -math.inf
+        self._size: int | None = batch_size  # rows per call; None once a call has failed
+
+    def add(self, piece: Piece) -> None:
+        start = 0
+        while self._size is not None and start < len(piece):
+            part = piece.cut(slice(start, start + self._size))
+            start += len(part)
+            try:
+                self._add(part)
+            except tf.errors.OpError:  # it works at one batch size only, or raises as the control will show
+                self._size = None
+
+    def _add(self, piece: Piece) -> None:
+        labels = self._compute(piece.batch)
+        if not labels.size:
+            return
+        self._size = max(CHUNK_BYTES * len(piece) // labels.nbytes, 1)
+        self.lowest = float(np.fmin(self.lowest, np.fmin.reduce(labels, axis=None)))
+        self.highest = float(np.fmax(self.highest, np.fmax.reduce(labels, axis=None)))
+        if not (wrong := self._wrong(labels)).any():
+            return
+        if self.use is not Use.ONE_HOT and len(self.outside) < KEPT_VALUES:
+            values = np.unique(labels[wrong])
+            self.outside.update(values[:KEPT_VALUES].tolist(), values[-1:].tolist())
+        self.flagged.add(piece, self._rows_of(piece, wrong))
+
+    def _wrong(self, labels: Any) -> Any:
+        if self.use is Use.ONE_HOT:
+            return ~labels.any(axis=-1)
+        if self.use is Use.BINARY:
+            return np.isfinite(labels) & ((labels < -BINARY_TOLERANCE) | (labels > 1 + BINARY_TOLERANCE))
+        return (labels < 0) | (labels >= self.classes)
+
+    def _rows_of(self, piece: Piece, wrong: Any) -> Any:
+        """Labels are usually laid out row after row. Where single rows disagree with that, each is tried."""
+
+        def alone(place: int) -> Any:
+            return self._wrong(self._compute(piece.cut([place]).batch)).ravel()
+
+        if wrong.size % len(piece) == 0:
+            by_row = wrong.reshape(len(piece), -1)
+            flags = by_row.any(axis=1)
+            tried = {int(np.argmax(flags)), int(np.argmin(flags)), int(np.flatnonzero(flags)[-1])}
+            if all(np.array_equal(alone(place), by_row[place]) for place in tried):
+                return flags
+        return np.array([alone(place).any() for place in range(len(piece))])
+
+
+def _places(step: Step) -> Iterator[tuple[Use, Any, int | None]]:
+    """Each tensor of labels that bears on the loss or the gradients, with its number of classes."""
+    if (traced := step.traced) is None:
+        return
+    first, last = len(batches.leaves(step.spec[0])), len(batches.leaves(step.spec[:2]))
+    targets = {tensor.op for tensor in traced.inputs[first:last]}
+    learning = set(graphs.ancestors(tensor for op in traced.ops if graphs.is_backward(op) for tensor in op.outputs))
+    for op in traced.ops:
+        if op.type in (SPARSE_ENTROPY, DENSE_ENTROPY):
+            widths = (tensor.shape[-1] for tensor in graphs.carried(op.inputs[0]) if tensor.shape.rank)
+            use = Use.CLASS_INDEX if op.type == SPARSE_ENTROPY else Use.ONE_HOT
+            yield use, op.inputs[1], next((width for width in widths if width), None)
+        elif op.type == "OneHot" and op in learning and targets.intersection(graphs.value_sources(op.inputs[0])):
+            yield Use.MADE_ONE_HOT, op.inputs[0], tf.get_static_value(op.inputs[1])
+    yield from ((Use.BINARY, call.targets, 2) for call in traced.calls if call.is_binary)
+
+
+class LabelScan:
+    def __init__(self, step: Step, batch_size: int) -> None:
+        self._taps = [
+            Tap(use, compute, int(classes), batch_size)
+            for use, tensor, classes in _places(step)
+            if classes and step.traced and (compute := graphs.from_data(tensor, step.traced.inputs))
+        ]
+
+    def add(self, piece: Piece) -> None:
+        for tap in self._taps:
+            tap.add(piece)
+
+    def findings(self, control: Control, *, known: Collection[int]) -> list[Confirmed]:
+        """Rows that are `known` to hold NaN are left out: as an integer, a NaN label is anything."""
+        taps = [tap for tap in self._taps if tap.flagged.count and not set(tap.flagged.rows) <= set(known)]
+        empty = [tap for tap in taps if tap.use is Use.ONE_HOT and _acts(control, tap, Kind.EMPTY_ROW_GRADIENT)]
+        found = []
+        for tap in taps:
+            if tap.use is Use.BINARY and _acts(control, tap, Kind.STRAY_TARGET_EFFECT):
+                found.append((tap, _binary_finding(tap)))
+            elif tap.use is Use.CLASS_INDEX or (tap.use is Use.MADE_ONE_HOT and (empty or _miscounted(tap))):
+                where = f", in {tap.flagged},"
+                found.append((tap, label_finding(tap.outside, lowest=tap.lowest, classes=tap.classes, where=where)))
+        confirmed: dict[str, Confirmed] = {}
+        for tap, finding in found or [(tap, _empty_finding(tap)) for tap in empty]:
+            seen = f"The labels that reach the loss run from {tap.lowest:g} to {tap.highest:g}."
+            finding = replace(finding, evidence=finding.evidence or seen, rows=kept_rows(tap.flagged.rows))
+            confirmed[finding.message] = Confirmed(finding=finding, rows=tap.flagged.rows)
+        return list(confirmed.values())
+
+
+def _acts(control: Control, tap: Tap, kind: Kind) -> bool:
+    """Whether the flagged labels have any effect: a mask or a weight of zero may take them out."""
+    readings = (control.take(piece, mode=control.plain_mode).reading for piece in tap.flagged.witnesses)
+    return any(value > 0 for reading in readings for gauge, value in reading.gauges.items() if gauge.kind is kind)
+
+
+def _miscounted(tap: Tap) -> bool:
+    """`one_hot` of one spare value is a common way to ignore it, but not of several, nor with class 0 unused."""
+    beyond: Sequence[float] = [value for value in tap.outside if tap.classes <= value < 2 * tap.classes + 1]
+    return tap.classes in beyond and (tap.lowest >= 1 or len(beyond) > 1)
+
+
+def _binary_finding(tap: Tap) -> Finding:
+    worst = max(tap.outside, key=lambda value: abs(value - 0.5))
+    return Finding(
+        code=Code.LABEL_OUT_OF_RANGE,
+        message=f"A binary cross-entropy takes targets from 0 to 1, and gets {worst:g} in {tap.flagged}. "
+        "Such a loss has no lower bound.",
+        remedy="Map the two classes to 0 and 1 (divide a mask by 255), or give what should be ignored a weight of 0.",
+        curable=False,
+    )
+
+
+def _empty_finding(tap: Tap) -> Finding:
+    return Finding(
+        code=Code.EMPTY_ONE_HOT,
+        message=f"The one-hot targets are all zero in {tap.flagged}.",
+        evidence="Such a target adds nothing to the loss, yet its gradient is not zero: it lowers every logit for ever.",
+        remedy="Check the labels and the depth given to `one_hot`, or give those targets a sample weight of 0.",
+        curable=False,
+    )

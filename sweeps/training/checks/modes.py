@@ -1,0 +1,142 @@
+"""Run the control's batches again in the other compile mode, and on the CPU where there is a GPU."""
+
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from stability.diagnosis import Code, Finding, kept_rows
+from sweeps.tasks import Mode
+from sweeps.training import internals
+from sweeps.training.checks import graphs
+from sweeps.training.checks.control import Control, Taken
+from sweeps.training.checks.step import Reading, Step
+
+# Losses this far apart are more than rounding, even after TensorFloat-32's; half precision gets the second.
+LOSS_TOLERANCE, HALF_LOSS_TOLERANCE = 0.02, 0.1
+# Ties in a maximum send the gradient to different places, so norms may differ by this share of the larger.
+NORM_TOLERANCE = 0.5
+NEGLIGIBLE = 1e-3
+COMPARED_FAILURES = 4
+MODE_NAMES = {"xla": "under XLA", "graph": "in graph mode", "eager": "in eager mode"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    findings: tuple[Finding, ...] = ()
+    coverage: str = ""
+
+
+def other_device() -> str | None:
+    return "/CPU:0" if tf.config.get_visible_devices("GPU") else None
+
+
+def compare_modes(control: Control, *, steps: int, seconds: float) -> Comparison:
+    """Compare XLA with graph mode on the failed steps and on up to `steps` of those that passed."""
+    if control.xla_error:
+        finding = Finding(
+            code=Code.MODE_MISMATCH,
+            message="The step runs in graph mode, but XLA cannot compile it.",
+            evidence=graphs.plain_error(control.xla_error),
+            remedy="Compile the model with `jit_compile=False`.",
+            curable=True,
+        )
+        return Comparison(findings=(finding,))
+    other: Mode = "graph" if control.mode == "xla" else "xla"
+    chosen = _chosen(control, steps)
+    if control.mode == "eager" or not chosen:
+        return Comparison()
+    if other == "xla":
+        chosen = [t for t in chosen if (len(t.piece), t.piece.shapes) == (len(chosen[0].piece), chosen[0].piece.shapes)]
+        supported = all(layer.supports_jit for layer in internals.all_layers(control.step.model))
+        if not supported or control.step.run(chosen[0].piece.batch, mode=other).error:
+            return Comparison(coverage="XLA cannot compile this model, so it was not compared with graph mode.")
+    sides = MODE_NAMES[control.mode], MODE_NAMES[other]
+    count, difference = _first_difference(control.step, chosen, other, None, seconds)
+    coverage = f"Compared XLA with graph mode on {count:,} of those steps."
+    if difference is None:
+        return Comparison(coverage=coverage)
+    remedy = (
+        "Fix the other findings first. Then set `jit_compile` in `compile` and `jit` in the config to the same mode: "
+        "with a GPU, Keras turns XLA on by itself."
+    )
+    return Comparison(findings=(_finding(Code.MODE_MISMATCH, *difference, sides, remedy),), coverage=coverage)
+
+
+def compare_devices(control: Control, *, steps: int, seconds: float) -> Comparison:
+    """Compare the GPU with the CPU. XLA cannot read variables across devices, so both sides run without it."""
+    device, chosen = other_device(), _chosen(control, steps)
+    if device is None or not chosen:
+        return Comparison()
+    mode = control.plain_mode
+    own = (
+        Taken(
+            piece=t.piece, number=t.number, mode=mode, reading=control.step.run(t.piece.batch, mode=mode, seed=t.seed)
+        )
+        for t in chosen
+    )
+    count, difference = _first_difference(control.step, own, mode, device, seconds)
+    if difference and isinstance(difference[1].error, tf.errors.UnimplementedError | tf.errors.NotFoundError):
+        return Comparison(coverage="The CPU cannot run this model, so it was not compared with the GPU.")
+    coverage = f"Compared the GPU with the CPU on {count:,} of those steps."
+    if difference is None:
+        return Comparison(coverage=coverage)
+    remedy = (
+        "Fix the other findings first: a GPU gives NaN or zeros for a bad index where a CPU raises. If none is left, "
+        "try `tf.config.experimental.enable_tensor_float_32_execution(False)`, and sweep on the device you train on."
+    )
+    finding = _finding(Code.DEVICE_MISMATCH, *difference, ("on the GPU", "on the CPU"), remedy)
+    return Comparison(findings=(finding,), coverage=coverage)
+
+
+def _chosen(control: Control, steps: int) -> list[Taken]:
+    failed = [taken for taken in control.failed if taken.mode == control.mode and taken.number is not None]
+    return [*failed[:COMPARED_FAILURES], *control.passed[:steps]]
+
+
+def _first_difference(
+    step: Step, own: Iterable[Taken], mode: Mode, device: str | None, seconds: float
+) -> tuple[int, tuple[Taken, Reading] | None]:
+    half = any("16" in layer.compute_dtype for layer in internals.all_layers(step.model))
+    # Each mode and device draws other random numbers, so with any of them only finiteness can be compared.
+    random = step.traced is None or graphs.draws_random_numbers(step.traced.ops[0].graph)
+    deadline, count = time.monotonic() + seconds, 0
+    for count, taken in enumerate(own, 1):
+        ours, theirs = taken.reading, step.run(taken.piece.batch, mode=mode, seed=taken.seed, device=device)
+        if ours.failed or theirs.failed:
+            differs = ours.failed != theirs.failed
+        else:
+            differs = not random and not (
+                math.isclose(
+                    ours.loss, theirs.loss, rel_tol=HALF_LOSS_TOLERANCE if half else LOSS_TOLERANCE, abs_tol=NEGLIGIBLE
+                )
+                and math.isclose(ours.norm, theirs.norm, rel_tol=NORM_TOLERANCE, abs_tol=NEGLIGIBLE)
+            )
+        if differs:
+            return count, (taken, theirs)
+        if time.monotonic() > deadline:
+            break
+    return count, None
+
+
+def _finding(code: Code, taken: Taken, other: Reading, sides: tuple[str, str], remedy: str) -> Finding:
+    def told(reading: Reading) -> str:
+        if reading.error:
+            return f"it raises {graphs.plain_error(reading.error).rstrip('.')}"
+        return f"the loss is {reading.loss:.5g} and the gradient norm {reading.norm:.5g}"
+
+    message = f"The same step gives one result {sides[0]} and another {sides[1]}."
+    if taken.reading.failed != other.failed:
+        fails, passes = sides if taken.reading.failed else sides[::-1]
+        message = f"The same step fails {fails} and is finite {passes}."
+    return Finding(
+        code=code,
+        message=message,
+        evidence=f"At step {taken.number}, {sides[0]} {told(taken.reading)}; {sides[1]} {told(other)}.",
+        remedy=remedy,
+        curable=True,
+        rows=kept_rows(taken.piece.rows),
+        step=taken.number,
+    )

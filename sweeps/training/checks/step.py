@@ -1,0 +1,229 @@
+"""The user's own `train_step` at rate 0: gradients reach the optimizer, which measures them and changes nothing."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stability.outcome import SPENT_LOSS_SCALE
+from stability.space import Floats
+from sweeps.tasks import Mode
+from sweeps.training import batches, internals
+from sweeps.training.batches import Batch
+from sweeps.training.built import Built
+from sweeps.training.checks import gauges, graphs
+from sweeps.training.checks.gauges import Gauge, LossCall
+from sweeps.training.checks.graphs import Names
+from sweeps.training.initial import random_weights, seed_states
+from sweeps.training.loop import loss_in
+
+# Loss scaling backs off until gradients fit float16, so they count as non-finite only at each of these scales.
+LOSS_SCALES = (1.0, 2.0**-7, 2 * SPENT_LOSS_SCALE)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Reading:
+    """What one step gave, or the error that it raised."""
+
+    loss: float = math.nan
+    norm: float = math.nan  # of the gradient
+    broken: str | None = None  # in words, the first result that is not finite
+    statistics: tuple[str, ...] = ()  # the layer statistics that are not finite
+    gauges: dict[Gauge, float] = field(default_factory=dict)
+    error: tf.errors.OpError | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.broken is not None or self.error is not None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Traced:
+    """The parts of one trace of the step. In an eager step they are values, and there are no operations."""
+
+    inputs: list[Any]
+    ops: list[Any]
+    calls: list[LossCall]
+    results: list[Any]  # the loss, the sum of squares of each weight's gradient, then the layer statistics
+    gauges: list[Gauge]
+
+
+class Step:
+    """Runs steps on a model of its own. The same batch and seed give the same reading, dropout included."""
+
+    def __init__(self, built: Built, names: Names) -> None:
+        self.model, self.names, self.spec = built.model, names, built.source.spec
+        model = built.model
+        frozen = {id(w) for layer in internals.all_layers(model) if not layer.trainable for w in layer.weights}
+        self.statistics = [
+            weight
+            for weight in model.non_trainable_weights
+            if id(weight) not in frozen and "float" in weight.dtype and _is_finite(weight)
+        ]
+        self._drawn = [model.weights[index] for index in random_weights(model, built.origins)]
+        self._trainable, self._states = model.trainable_weights, seed_states(model)
+        self._saved = [(variable, tf.identity(variable.value)) for variable in model.variables]
+        self._squares = tf.Variable(tf.zeros(len(self._trainable) + 1))  # the last is for variables outside the model
+        self._scale = tf.Variable(1.0)
+        self._loss_scaled = internals.inner_optimizer(model) is not model.optimizer
+        self._functions: dict[tuple[Mode, str | None], tuple[Any, Traced]] = {}
+        self._latest: Traced
+        model.optimizer.apply = self._measure
+        if self._loss_scaled:
+            model.optimizer.scale_loss = lambda loss: loss * tf.cast(self._scale, loss.dtype)
+
+    def fits(self, batch: Batch) -> bool:
+        specs, arrays = batches.leaves(self.spec), batches.leaves(batch)
+        return len(specs) == len(arrays) and all(
+            spec.shape.is_compatible_with(array.shape) for spec, array in zip(specs, arrays, strict=True)
+        )
+
+    def run(self, batch: Batch, *, mode: Mode, seed: int = 0, device: str | None = None) -> Reading:
+        reading = Reading()
+        for scale in LOSS_SCALES if self._loss_scaled else LOSS_SCALES[:1]:
+            reading = self._once(self._arguments(batch, seed, scale), mode, device)
+            if reading.failed:
+                self.restore()
+            if math.isfinite(reading.norm) or not math.isfinite(reading.loss):
+                break
+        return reading
+
+    def restore(self) -> None:
+        """Put every variable back. Frozen layers may be shared with the user's other models."""
+        for variable, value in self._saved:
+            variable.value.assign(value)
+
+    @contextlib.contextmanager
+    def init_scaled(self, scale: float) -> Iterator[None]:
+        saved, drawn = self._saved, {id(weight) for weight in self._drawn}
+        self._saved = [(variable, value * scale if id(variable) in drawn else value) for variable, value in saved]
+        try:
+            self.restore()
+            yield
+        finally:
+            self._saved = saved
+            self.restore()
+
+    @cached_property
+    def traced(self) -> Traced | None:
+        """The step's graph; None for a model that runs only eagerly."""
+        try:
+            return self._function("graph", None)[1]
+        except Exception:
+            if not self.model.run_eagerly:
+                raise
+            return None
+
+    def replay(self, batch: Batch, seed: int) -> tuple[Traced, dict[str, Any]]:
+        """Run the step as a graph, and return every float and boolean tensor in it, by name."""
+        function, traced = self._replay
+        try:
+            return traced, function(*self._arguments(batch, seed, 1.0))
+        finally:
+            self.restore()
+
+    @cached_property
+    def _replay(self) -> tuple[Any, Traced]:
+        def everything(leaves: list[tf.Tensor], knobs: tf.Tensor, *, inline: bool) -> dict[str, tf.Tensor]:
+            eagerly = tf.config.functions_run_eagerly()
+            tf.config.run_functions_eagerly(inline)  # opens the user's own tf.functions to view
+            try:
+                self._body(leaves, knobs)
+            finally:
+                tf.config.run_functions_eagerly(eagerly)
+            tensors = [*(tensor for op in self._latest.ops for tensor in op.outputs), *self._latest.results]
+            return {tensor.name: tensor for tensor in tensors if tensor.dtype.is_floating or tensor.dtype.is_bool}
+
+        try:
+            return self._trace(lambda leaves, knobs: everything(leaves, knobs, inline=True), xla=False)
+        except (TypeError, ValueError, RuntimeError):  # one of them needs AutoGraph
+            return self._trace(lambda leaves, knobs: everything(leaves, knobs, inline=False), xla=False)
+
+    def _arguments(self, batch: Batch, seed: int, scale: float) -> tuple[list[tf.Tensor], tf.Tensor]:
+        pairs = zip(batches.leaves(batch), batches.leaves(self.spec), strict=True)
+        return [tf.constant(array, spec.dtype) for array, spec in pairs], tf.constant(np.array([seed, scale], float))
+
+    def _once(self, arguments: tuple[Any, Any], mode: Mode, device: str | None) -> Reading:
+        try:
+            with tf.device(device) if device else contextlib.nullcontext():
+                function, traced = (self._body, None) if mode == "eager" else self._function(mode, device)
+                values: Floats = function(*arguments).numpy()
+        except tf.errors.OpError as error:
+            return Reading(error=error)
+        loss, squares, sound, measured = np.split(
+            values, np.cumsum([1, len(self._trainable) + 1, len(self.statistics)])
+        )
+        statistics = tuple(self.names.weight(self.statistics[index]) for index in np.flatnonzero(sound == 0))
+        total = squares.sum() if squares.sum() <= np.finfo(np.float32).max else math.inf * squares.sum()
+        broken = None
+        if not np.isfinite(loss[0]):
+            broken = "the loss"
+        elif len(bad := np.flatnonzero(~np.isfinite(squares[:-1]))):
+            broken = f"the gradient of {self.names.weight(self._trainable[bad[-1]])}"  # backward, the last comes first
+        elif not np.isfinite(total):
+            broken = "the gradient norm"
+        elif statistics:
+            broken = statistics[0]
+        return Reading(
+            loss=float(loss[0]),
+            norm=float(np.sqrt(total)),
+            broken=broken,
+            statistics=statistics,
+            gauges=dict(zip((traced or self._latest).gauges, measured.tolist(), strict=True)),
+        )
+
+    def _function(self, mode: Mode, device: str | None) -> tuple[Any, Traced]:
+        if (mode, device) not in self._functions:
+            self._functions[mode, device] = self._trace(self._body, xla=mode == "xla")
+        return self._functions[mode, device]
+
+    def _trace(self, body: Any, *, xla: bool) -> tuple[Any, Traced]:
+        function = tf.function(body, jit_compile=xla, autograph=False)
+        return function.get_concrete_function(batches.leaves(self.spec), tf.TensorSpec([2], tf.float64)), self._latest
+
+    def _body(self, leaves: list[tf.Tensor], knobs: tf.Tensor) -> tf.Tensor:
+        """`knobs` holds the seed and the loss scale."""
+        with tf.name_scope(graphs.OWN_SCOPE):
+            for number, state in enumerate(self._states):
+                state.assign(tf.cast(tf.stack([knobs[0] * len(self._states) + number, 0]), state.dtype))
+            self._scale.assign(tf.cast(knobs[1], tf.float32))
+            self._squares.assign(tf.zeros_like(self._squares))
+            self.model.reset_metrics()
+        parts = iter(leaves)
+        with gauges.loss_calls() as calls:
+            logs = self.model.train_step(batches.each(lambda _: next(parts), self.spec))
+        with tf.name_scope(graphs.OWN_SCOPE):
+            loss = tf.reduce_mean(tf.cast(loss_in(logs), tf.float32))
+            results = [loss, self._squares.read_value(), *(weight.value.read_value() for weight in self.statistics)]
+            ops = [] if tf.executing_eagerly() else loss.graph.get_operations()
+            measured = gauges.of_losses(calls)
+            if ops:
+                handles = {id(weight.value.handle) for weight in self._drawn}
+                drawn = {inner.op for outer, inner in loss.graph.captures if id(outer) in handles}
+                measured |= gauges.of_graph(ops, [leaf.op for leaf in leaves], drawn, self.names)
+            self._latest = Traced(inputs=list(leaves), ops=ops, calls=calls, results=results, gauges=list(measured))
+            sound = [tf.reduce_all(tf.math.is_finite(value)) for value in results[2:]]
+            values = (*results[:2], *sound, *measured.values())
+            return tf.concat([tf.reshape(tf.cast(value, tf.float64), [-1]) for value in values], axis=0)
+
+    def _measure(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+        """Stands in for the optimizer's `apply`."""
+        places = {id(own): index for index, weight in enumerate(self._trainable) for own in (weight, weight.value)}
+        squares = [tf.constant(0.0)] * (len(self._trainable) + 1)
+        with tf.name_scope(graphs.OWN_SCOPE):
+            for gradient, variable in zip(grads, trainable_variables or self._trainable, strict=False):
+                if gradient is not None:
+                    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+                    square = tf.reduce_sum(tf.square(tf.cast(values, tf.float32)))
+                    place = places.get(id(variable), -1)
+                    squares[place] = square if place >= 0 else square + squares[place]
+            self._squares.assign_add(tf.stack(squares) / tf.square(self._scale))
+
+
+def _is_finite(weight: Any) -> bool:
+    return bool(tf.reduce_all(tf.math.is_finite(weight.value)))

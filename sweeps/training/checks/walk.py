@@ -1,0 +1,174 @@
+"""One pass over the user's data that keeps each row's number, and the records that it cannot read."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from stability.diagnosis import Code, Finding, kept_rows, name_rows
+from sweeps.errors import InputError
+from sweeps.training import batches
+from sweeps.training.arrays import ArraySource
+from sweeps.training.batches import Batch
+from sweeps.training.checks.graphs import plain_error
+from sweeps.training.streams import StreamSource
+
+# Arrays are scanned in chunks of about this size.
+CHUNK_BYTES = 4 * 2**20
+# No time budget reaches this many steps, so no order is drawn for more.
+MAX_STEPS = 500_000
+# How many batches are read of a stream that says it is endless: before a sweep, and for `stability diagnose`.
+ENDLESS_BATCHES = {True: 512, False: 16_384}
+# A generator may be endless without saying so, and must not cost every sweep the whole time budget.
+UNKNOWN_BATCHES = 4096
+# A file that is broken throughout fails on every record; this many of them show that.
+MAX_UNREADABLE = 100
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some examples, and the number of each in the data."""
+
+    batch: Batch
+    rows: Any
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def cut(self, places: Any) -> "Piece":
+        return Piece(batches.cut(self.batch, places), self.rows[places])
+
+    def split(self, size: int) -> Iterator["Piece"]:
+        return (self.cut(slice(start, start + size)) for start in range(0, len(self), size))
+
+    def around(self, place: int, size: int) -> "Piece":
+        """`size` examples that include the one at `place`."""
+        start = max(min(place, len(self) - size), 0)
+        return self.cut(slice(start, start + size))
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The shapes of one example."""
+        return tuple(array.shape[1:] for array in batches.leaves(self.batch))
+
+
+def array_chunks(source: ArraySource) -> Iterator[Piece]:
+    size = max(CHUNK_BYTES // batches.row_bytes(source.take(np.arange(1))), 1)
+    for start in range(0, source.rows or 0, size):
+        rows = np.arange(start, min(start + size, source.rows or 0))
+        yield Piece(source.take(rows), rows)
+
+
+def array_epoch(source: ArraySource, batch_size: int, seed: int) -> Iterator[Piece]:
+    """One epoch, shuffled if `fit` shuffles it: in order, sorted data would give batches that `fit` never sees."""
+    steps = min(math.ceil((source.rows or 0) / batch_size), MAX_STEPS)
+    return (Piece(source.take(rows), rows) for rows in source.order(batch_size, steps, seed))
+
+
+def before_batching(dataset: tf.data.Dataset) -> tf.data.Dataset | None:
+    """The dataset of single records that a batched one was made from. The one use of its private `_input_dataset`."""
+    while (earlier := getattr(dataset, "_input_dataset", None)) is not None:
+        if type(dataset).__name__.endswith("BatchDataset"):
+            return earlier
+        dataset = earlier
+    return None
+
+
+class StreamWalk:
+    """Reads one epoch of a stream in order. It ends at the first batch that cannot be read."""
+
+    def __init__(self, source: StreamSource, batch_size: int, *, opens_sweep: bool) -> None:
+        self._data, self._reader = source.in_order(batch_size)
+        self._batch_size = batch_size
+        self._error: Exception | None = None
+        self.seen = 0
+        self.ended = False
+        length = self._length()
+        self.finite = length is not None and length != math.inf
+        self.endless = length == math.inf
+        self._limit = ENDLESS_BATCHES[opens_sweep] if self.endless else length
+        if length is None and opens_sweep:
+            self._limit = UNKNOWN_BATCHES
+
+    @property
+    def drops_last_batch(self) -> bool:
+        specs = batches.leaves(getattr(self._data, "element_spec", None))
+        batched = isinstance(self._data, tf.data.Dataset) and before_batching(self._data) is not None
+        return batched and all(spec.shape.rank and spec.shape[0] for spec in specs)
+
+    def __iter__(self) -> Iterator[Piece]:
+        # A PyDataset is left before its `on_epoch_end`, which may reorder the user's arrays.
+        py_dataset = isinstance(self._data, keras.utils.PyDataset)
+        for count in itertools.count():
+            if count == self._limit and (py_dataset or not self.finite):
+                self.ended = self.finite
+                return
+            try:
+                batch = self._reader.read()
+            except InputError:
+                raise
+            except Exception as error:
+                self._error = error
+                return
+            if batch is None:
+                self.ended = True
+                return
+            rows = np.arange(self.seen, self.seen + batches.size(batch))
+            self.seen += len(rows)
+            yield Piece(batch, rows)
+
+    def findings(self, deadline: float) -> list[Finding]:
+        if self._error is None:
+            return []
+        if rows := self._unreadable(deadline):
+            message = f"The data cannot be read at {name_rows(rows)}."
+        else:
+            rows = list(range(self.seen, self.seen + self._batch_size))
+            message = f"The data cannot be read in the batch that starts at row {self.seen}."
+        return [
+            Finding(
+                code=Code.UNREADABLE_RECORD,
+                message=message,
+                evidence=f"Reading raised {plain_error(self._error)}",
+                remedy="Repair or remove those records. In `tf.data`, `.ignore_errors()` before `.batch` skips them.",
+                curable=False,
+                rows=kept_rows(rows),
+            )
+        ]
+
+    def _length(self) -> float | None:
+        """The number of elements; infinite for an endless stream, None where it does not say."""
+        if isinstance(self._data, keras.utils.PyDataset):
+            return math.inf if self._data.num_batches is None else int(self._data.num_batches)
+        if not isinstance(self._data, tf.data.Dataset):
+            return None
+        length = int(self._data.cardinality())
+        return math.inf if length == tf.data.INFINITE_CARDINALITY else length if length >= 0 else None
+
+    def _unreadable(self, deadline: float) -> list[int]:
+        """The failing records, found by reading them one at a time."""
+        if not isinstance(self._data, tf.data.Dataset):
+            return []
+        records = before_batching(self._data)
+        iterator = iter((self._data if records is None else records).skip(self.seen))
+        reach = self.seen + (self._limit or math.inf) * self._batch_size
+        failed: list[int] = []
+        for row in itertools.count(self.seen):
+            first_batch = row < self.seen + self._batch_size
+            if len(failed) == MAX_UNREADABLE or row >= reach or (time.monotonic() > deadline and not first_batch):
+                break
+            try:
+                next(iterator)
+            except StopIteration:
+                break
+            except tf.errors.OpError as error:
+                failed.append(row)
+                if isinstance(error, tf.errors.DataLossError):  # nothing past a corrupt TFRecord can be read
+                    break
+        return failed
