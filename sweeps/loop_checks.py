@@ -43,7 +43,7 @@ def _control(train: Train, config: Config, task: Diagnose) -> Diagnosis:
     sizes, scales = config.space.batch_size, config.space.init_scale
     settings = Settings(
         learning_rate=STILL_RATE,
-        batch_size=int(sizes and sizes.nearest(USUAL_BATCH_SIZE) or USUAL_BATCH_SIZE),
+        batch_size=int((sizes and sizes.nearest(USUAL_BATCH_SIZE)) or USUAL_BATCH_SIZE),
         init_scale=(scales and scales.nearest(1.0)) or 1.0,
     )
     wanted = config.steps * (1 if task.opens_sweep else CONFIRM_FACTOR)

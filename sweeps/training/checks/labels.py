@@ -198,7 +198,7 @@ def _empty_finding(tap: Tap) -> Finding:
     return Finding(
         code=Code.EMPTY_ONE_HOT,
         message=f"The one-hot targets are all zero in {tap.flagged}.",
-        evidence="Such a target adds nothing to the loss, yet its gradient is not zero: it lowers every logit for ever.",
+        evidence="Such a target adds no loss, yet its gradient is not zero: it keeps lowering all logits.",
         remedy="Check the labels and the depth given to `one_hot`, or give those targets a sample weight of 0.",
         curable=False,
     )

@@ -43,7 +43,7 @@ def unscaled(control: Control) -> Iterator[Finding]:
                 yield Finding(
                     code=Code.UNSCALED_TARGET,
                     message=f"The targets of the loss {place} are unscaled, so only a tiny rate may be stable.",
-                    evidence=f"Their root mean square is {size:.3g}, the outputs' {outputs:.3g}; the loss is {loss:.3g}.",
+                    evidence=f"Their root mean square is {size:.3g}, and that of the outputs {outputs:.3g}.",
                     remedy="Standardize the targets, and undo that on the predictions.",
                     curable=True,
                 )

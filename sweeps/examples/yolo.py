@@ -1,0 +1,49 @@
+"""A YOLO-style grid detector trained from scratch, with too high a rate and too large an init.
+
+Nothing is wrong with its data or its loss, so a sweep finds settings at which it trains.
+"""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+from sweeps.examples._scenes import KINDS, SIDE, Scenes, scenes
+
+GRID = 4
+BOX_WEIGHT, EMPTY_WEIGHT = 5.0, 0.5
+# Twice the deviation of He's rule, in every layer.
+INIT_VARIANCE = 8.0
+
+
+def on_grid(data: Scenes) -> Any:
+    """For each cell: whether a box's centre is in it, that centre, the roots of its sides, and its class."""
+    cells, within = np.divmod(data.boxes[:, :2] * GRID, 1)
+    present = np.ones((len(cells), 1))
+    targets = np.zeros((len(cells), GRID, GRID, 5 + KINDS), "float32")
+    targets[np.arange(len(cells)), cells[:, 1].astype(int), cells[:, 0].astype(int)] = np.concatenate(
+        [present, within, np.sqrt(data.boxes[:, 2:]), np.eye(KINDS)[data.kinds]], axis=1
+    )
+    return targets
+
+
+def grid_loss(targets: Any, outputs: Any) -> Any:
+    errors, present = ops.square(outputs - targets), targets[..., 0]
+    found = errors[..., 0] + BOX_WEIGHT * ops.sum(errors[..., 1:5], axis=-1) + ops.sum(errors[..., 5:], axis=-1)
+    return ops.sum(present * found + EMPTY_WEIGHT * (1 - present) * errors[..., 0], axis=(1, 2))
+
+
+def build() -> tuple[keras.Model, tuple[Any, Any]]:
+    def convolution(filters: int, size: int, strides: int = 1) -> keras.Layer:
+        initializer = keras.initializers.VarianceScaling(INIT_VARIANCE)
+        return layers.Conv2D(filters, size, strides, padding="same", kernel_initializer=initializer)
+
+    model = keras.Sequential([keras.Input((SIDE, SIDE, 3))])
+    for filters, strides in ((8, 2), (12, 2), (12, 1)):
+        model.add(convolution(filters, 3, strides))
+        model.add(layers.LeakyReLU(0.1))
+    model.add(convolution(5 + KINDS, 1))
+    model.compile(keras.optimizers.SGD(0.03, momentum=0.9), grid_loss)
+    data = scenes()
+    return model, (data.images, on_grid(data))
