@@ -40,6 +40,7 @@ class Code(StrEnum):
     BATCH_NORM_SINGLE_ROW = "batch_norm_single_row"
     MODE_MISMATCH = "mode_mismatch"
     DEVICE_MISMATCH = "device_mismatch"
+    CHECKS_INCOMPLETE = "checks_incomplete"
 
 
 @dataclass(frozen=True, kw_only=True)

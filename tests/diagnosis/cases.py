@@ -33,5 +33,4 @@ def only(build, code, *, curable=False, **options):
     diagnosis = diagnose(build, **options)
     assert [(finding.code, finding.curable) for finding in diagnosis.findings] == [(code, curable)], diagnosis
     assert diagnosis.findings[0].evidence and diagnosis.findings[0].remedy
-    print(diagnosis.findings[0], diagnosis.coverage)
     return diagnosis.findings[0]

@@ -140,7 +140,8 @@ def test_an_error_on_every_batch_is_bad_input_and_on_one_row_a_finding():
 
     assert only(asserting(0.0), "step_raises").rows == BAD
     with pytest.raises(InputError, match="size too small"):
-        diagnose(asserting(100.0))
+        diagnose(asserting(100.0), opens_sweep=False)
+    assert "size too small" in only(asserting(100.0), "checks_incomplete", curable=True).evidence
 
 
 def half(*first, policy="mixed_float16", optimizer="sgd"):

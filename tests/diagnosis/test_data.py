@@ -226,7 +226,7 @@ def test_an_endless_stream_is_read_up_to_a_stated_budget():
     endless = diagnose(lambda: (net(), tf.data.Dataset.from_tensor_slices(table()).repeat().batch(4)))
     assert "the first 2,048 rows of an endless stream" in endless.coverage
     unknown = diagnose(lambda: (net(), itertools.repeat(table(8))), seconds=0.001)
-    assert "the first 8 rows of a longer stream (the budget is 0.001 s" in unknown.coverage
+    assert "the first 8 rows of a longer stream (the budget is 4,096 batches or 0.001 s" in unknown.coverage
 
 
 @pytest.mark.parametrize("form", [lambda x, y: (x, y), Batches])

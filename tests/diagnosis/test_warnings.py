@@ -85,7 +85,7 @@ def test_a_gradient_that_is_finite_in_one_mode_only_is_a_mismatch():
         return lambda: (net(lambda y, p: y * ops.sqrt(y * ops.square(p)), jit_compile=xla), (x, y))
 
     in_graph = only(build(False), "mode_mismatch", curable=True, opens_sweep=False)
-    assert "fails under XLA and is finite in graph mode" in in_graph.message and 70 in in_graph.rows
+    assert "fails under XLA and is finite in graph mode" in in_graph.message and in_graph.rows == (70,)
     under_xla = diagnose(build(True))
     assert [finding.code for finding in under_xla.findings] == ["sqrt_at_zero", "mode_mismatch"]
     assert under_xla.findings[0].rows == (70,)

@@ -9,13 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from stability.diagnosis import Diagnosis
+from stability.diagnosis import Code, Diagnosis, Finding
 from sweeps.config import Config
 from sweeps.tasks import Diagnose
 from sweeps.training.built import Build, Built, build_workload
 from sweeps.training.checks.examination import Examination
+from sweeps.training.checks.graphs import plain_error
 from sweeps.training.streams import StreamSource
-from sweeps.workload import users_code
 
 # A second round that only looks for row numbers gets what is left of the budget, but no less than this share.
 SECOND_ROUND_SHARE = 0.5
@@ -23,11 +23,26 @@ SECOND_ROUND_SHARE = 0.5
 
 def diagnose_model(build: Build, swept: Built, config: Config, task: Diagnose) -> Diagnosis:
     """Check a new build of the workload; `swept` is the worker's own, which must stay as it is."""
+    try:
+        return _diagnose(build, swept, config, task)
+    except Exception as error:
+        if not task.opens_sweep:
+            raise
+        # If the workload cannot train, the sweep says so next. If it can, the checks must not stand in its way.
+        finding = Finding(
+            code=Code.CHECKS_INCOMPLETE,
+            message="The opening checks did not finish, so the data and the loss are unchecked.",
+            evidence=plain_error(error),
+            remedy="Run `stability diagnose` to see the whole error.",
+            curable=True,
+        )
+        return Diagnosis(findings=(finding,), coverage="Nothing was checked to its end.")
 
+
+def _diagnose(build: Build, swept: Built, config: Config, task: Diagnose) -> Diagnosis:
     def examine(task: Diagnose) -> Diagnosis:
         built = build_workload(build, seed=config.seed, like=swept, with_optimizer=False)
-        with users_code("Training the model"):
-            return Examination(built, swept, config, task).run()
+        return Examination(built, swept, config, task).run()
 
     started = time.monotonic()
     with _shuffles(act=True) as shuffled:

@@ -30,8 +30,9 @@ class Cause:
 def cause_of(origin: Origin) -> Cause | None:
     """None where the operation is of no known kind."""
     op = origin.op
-    if op.type == "Placeholder":
-        return None
+    if op in [tensor.op for tensor in origin.replay.traced.inputs]:
+        code = Code.NON_FINITE_INPUT if op not in origin.replay.traced.targets else Code.NON_FINITE_TARGET
+        return Cause(code, "the data itself holds NaN or Inf", "Drop those rows, or fill in the values.")
     if op.name.startswith(graphs.OWN_SCOPE):
         return Cause(
             Code.NON_FINITE_GRADIENT,
@@ -115,8 +116,12 @@ def _source(origin: Origin, operand: Any) -> tuple[str, str]:
     sources = graphs.value_sources(operand)
     summed = graphs.producer(operand).type in ("Sum", "Mean", "Size")
     if sources and all(source in data for source in sources):
-        kind = "a sum over an empty mask, or a count of no positives" if summed else "a box of zero size, for example"
-        return f". That value comes from the data alone: {kind}", "Drop or repair those rows, or change the formula. "
+        kind = ""
+        if summed:
+            kind = ": a sum over an empty mask, or a count of no positives"
+        elif all(source in origin.replay.traced.targets for source in sources):
+            kind = ": a box of zero size, for example"
+        return f". That value comes from the data alone{kind}", "Drop or repair those rows, or change the formula. "
     return (". That value is a sum of zeros, as under an empty mask" if summed else ""), ""
 
 

@@ -92,6 +92,14 @@ class Control:
             self.failed.append(taken)
         return taken
 
+    def try_row(self, piece: Piece, row: int) -> Taken:
+        """Run one row of `piece` in a batch that passed, if there is one: its neighbours may fail for other reasons."""
+        if (sound := self._sound.get(piece.shapes)) is None:
+            return self.take(piece)
+        one = piece.cut(piece.rows == row)
+        rest = sound.cut(slice(len(one), None))
+        return self.take(Piece(batches.join([one.batch, rest.batch]), np.concatenate([one.rows, rest.rows])))
+
     def try_smaller(self, size: int, deadline: float) -> None:
         """Cut batches that passed to a smaller size, at which a batch more easily lacks what the loss divides by."""
         pieces = (small for taken in self.passed for small in taken.piece.split(size) if len(small) == size)

@@ -9,6 +9,7 @@ import numpy as np
 from stability.diagnosis import Code, Diagnosis, Finding, counted
 from stability.exclusion import Exclusion
 from sweeps.config import Config
+from sweeps.errors import InputError
 from sweeps.plan import DEFAULT_INIT_SCALES, batch_sizes
 from sweeps.tasks import Diagnose, Mode
 from sweeps.training import internals
@@ -102,7 +103,7 @@ class Examination:
         if self._scanned == source.rows:
             self._coverage.append(f"Scanned all {counted(self._scanned, 'row')}.")
         else:
-            self._coverage.append(f"Scanned the first {self._scanned:,} of {source.rows:,} rows {self._budget}.")
+            self._coverage.append(f"Scanned the first {self._scanned:,} of {source.rows:,} rows {self._budget()}.")
 
     def _read_stream(self, source: StreamSource) -> None:
         walk = StreamWalk(source, self._control.batch_size, opens_sweep=self._task.opens_sweep)
@@ -123,20 +124,22 @@ class Examination:
             self._coverage.append(f"Scanned the first {rows} of the stream, up to what cannot be read.")
         else:
             stream = "an endless stream" if walk.endless else "a longer stream"
-            self._coverage.append(f"Scanned the first {rows} of {stream} {self._budget}.")
+            self._coverage.append(
+                f"Scanned the first {rows} of {stream} {self._budget(None if walk.finite else walk.limit)}."
+            )
         if walk.ended and not walk.drops_last_batch and not source.fixed_batch_size:
             self._rows = walk.seen
 
-    @property
-    def _budget(self) -> str:
+    def _budget(self, batches: float | None = None) -> str:
+        limit = f"{batches:,} batches or " if batches else ""
         more = "; `stability diagnose` reads further" if self._task.opens_sweep else ""
-        return f"(the budget is {self._task.seconds:g} s{more})"
+        return f"(the budget is {limit}{self._task.seconds:g} s{more})"
 
     def _cover_control(self) -> None:
         control = self._control
         numbered = sum(taken.number is not None for taken in control.failed)
         ran = f"Ran {counted(control.steps, 'step')} at rate 0 {modes.MODE_NAMES[control.mode]}"
-        ran += f", over {'all of them' if control.rows == self._scanned else counted(control.rows, 'row')}"
+        ran += f", over {'all of them' if 0 < control.rows == self._scanned else counted(control.rows, 'row')}"
         self._coverage.append(ran + (f"; {numbered:,} failed." if numbered else "."))
         if control.out_of_memory:
             self._coverage.append("Then a step ran out of memory.")
@@ -169,7 +172,7 @@ class Examination:
                 self._exclusions += [Exclusion(batch_size=size, reason=reason, diverges=False) for size in sizes]
         if error := next((taken.reading.error for taken in failed if taken.reading.error and not explained), None):
             if not control.passed and not confirmed:
-                raise error
+                raise InputError(f"Every step raises {graphs.plain_error(error)}\nFix that and run the command again.")
             self._coverage.append(f"One batch raised {graphs.plain_error(error)}")
 
     def _located(self, confirmed: Confirmed) -> Finding:

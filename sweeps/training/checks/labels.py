@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from stability.diagnosis import Code, Finding, kept_rows
 from stability.faults import LabelFault, label_fault
-from sweeps.training import batches
 from sweeps.training.batches import Batch
 from sweeps.training.checks import graphs
 from sweeps.training.checks.control import Control
@@ -127,8 +126,7 @@ def _places(step: Step) -> Iterator[tuple[Use, Any, int | None]]:
     """Each tensor of labels that bears on the loss or the gradients, with its number of classes."""
     if (traced := step.traced) is None:
         return
-    first, last = len(batches.leaves(step.spec[0])), len(batches.leaves(step.spec[:2]))
-    targets = {tensor.op for tensor in traced.inputs[first:last]}
+    targets = set(traced.targets)
     learning = set(graphs.ancestors(tensor for op in traced.ops if graphs.is_backward(op) for tensor in op.outputs))
     for op in traced.ops:
         if op.type in (SPARSE_ENTROPY, DENSE_ENTROPY):
@@ -173,7 +171,7 @@ class LabelScan:
 
 def _acts(control: Control, tap: Tap, kind: Kind) -> bool:
     """Whether the flagged labels have any effect: a mask or a weight of zero may take them out."""
-    readings = (control.take(piece, mode=control.plain_mode).reading for piece in tap.flagged.witnesses)
+    readings = (control.try_row(*witness).reading for witness in tap.flagged.witnesses)
     return any(value > 0 for reading in readings for gauge, value in reading.gauges.items() if gauge.kind is kind)
 
 

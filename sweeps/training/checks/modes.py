@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
@@ -62,7 +62,8 @@ def compare_modes(control: Control, *, steps: int, seconds: float) -> Comparison
         "Fix the other findings first. Then set `jit_compile` in `compile` and `jit` in the config to the same mode: "
         "with a GPU, Keras turns XLA on by itself."
     )
-    return Comparison(findings=(_finding(Code.MODE_MISMATCH, *difference, sides, remedy),), coverage=coverage)
+    finding = _finding(Code.MODE_MISMATCH, *difference, sides, remedy)
+    return Comparison(findings=(_narrowed(control, finding, *difference, other),), coverage=coverage)
 
 
 def compare_devices(control: Control, *, steps: int, seconds: float) -> Comparison:
@@ -89,6 +90,13 @@ def compare_devices(control: Control, *, steps: int, seconds: float) -> Comparis
     )
     finding = _finding(Code.DEVICE_MISMATCH, *difference, ("on the GPU", "on the CPU"), remedy)
     return Comparison(findings=(finding,), coverage=coverage)
+
+
+def _narrowed(control: Control, finding: Finding, taken: Taken, reading: Reading, other: Mode) -> Finding:
+    """If one mode fails, the finding with only the rows on which it does."""
+    failing = taken if taken.reading.failed else replace(taken, mode=other, reading=reading)
+    rows = control.responsible(failing) if failing.reading.failed else []
+    return replace(finding, rows=kept_rows(rows)) if rows else finding
 
 
 def _chosen(control: Control, steps: int) -> list[Taken]:

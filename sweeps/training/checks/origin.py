@@ -124,7 +124,7 @@ def find_origin(step: Step, taken: Taken) -> Origin | None:
     if step.traced is None:
         return None
     try:
-        replay = Replay(*step.replay(taken.piece.batch, taken.seed))
+        replay = Replay(*step.replay(taken.piece.batch, xla=taken.mode == "xla", seed=taken.seed))
     except tf.errors.OpError:
         return None
     if not (chain := replay.chain()):

@@ -50,11 +50,16 @@ def unscaled(control: Control) -> Iterator[Finding]:
 
 
 def mixed_up(control: Control) -> Iterator[Finding]:
+    traced = control.step.traced
+    # These losses divide the outputs by their sum, so any positive ones will do.
+    normalizing = {
+        call.loss.name for call in (traced.calls if traced else ()) if call.formula.startswith("categorical")
+    }
     for (kind, place), values in control.gauges.items():
         if kind is not Kind.LOWEST_PROBABILITY:
             continue
         low, high = np.fmin.reduce(values), np.fmax.reduce(control.gauges[Gauge(Kind.HIGHEST_PROBABILITY, place)])
-        if low < -PROBABILITY_TOLERANCE or high > 1 + PROBABILITY_TOLERANCE:
+        if low < -PROBABILITY_TOLERANCE or (high > 1 + PROBABILITY_TOLERANCE and place not in normalizing):
             yield Finding(
                 code=Code.LOGITS_AS_PROBABILITIES,
                 message=f"The loss {place} takes probabilities, and the model gives it logits. "
@@ -63,7 +68,7 @@ def mixed_up(control: Control) -> Iterator[Finding]:
                 remedy="Give the loss `from_logits=True`, or end the model in a softmax or sigmoid.",
                 curable=False,
             )
-    if (traced := control.step.traced) is None:
+    if traced is None:
         return
     logits = [op.inputs[0] for op in traced.ops if op.type in (SPARSE_ENTROPY, DENSE_ENTROPY)]
     logits += [call.outputs for call in traced.calls if call.from_logits]

@@ -30,14 +30,14 @@ class Flagged:
     batch_size: int
     count: int = 0
     rows: list[int] = field(default_factory=list)
-    witnesses: list[Piece] = field(default_factory=list)
+    witnesses: list[tuple[Piece, int]] = field(default_factory=list)  # a batch, and the flagged row in it
 
     def add(self, piece: Piece, flags: Any) -> None:
         places = np.flatnonzero(flags)
         self.count += len(places)
         self.rows += piece.rows[places[: MAX_FLAGGED - len(self.rows)]].tolist()
         for place in places[:: max(len(places) // MAX_WITNESSES, 1)][: MAX_WITNESSES - len(self.witnesses)]:
-            self.witnesses.append(piece.around(place, self.batch_size))
+            self.witnesses.append((piece.around(place, self.batch_size), int(piece.rows[place])))
 
     def __str__(self) -> str:
         return name_rows(self.rows, self.count)
@@ -97,7 +97,7 @@ class ArrayScan:
 
     def findings(self, control: Control) -> Iterator[Confirmed]:
         """A value counts only if it harms a step: a loss may mask NaN targets, and a layer may impute or clip."""
-        if any(control.take(piece).reading.failed for piece in self._broken.witnesses) or _hit(control, self._broken):
+        if any(control.try_row(*witness).reading.failed for witness in self._broken.witnesses):
             finding = Finding(
                 code=Code.NON_FINITE_INPUT if self.name.startswith("x") else Code.NON_FINITE_TARGET,
                 message=f"`{self.name}` holds NaN or Inf in {self._broken}.",
@@ -108,7 +108,7 @@ class ArrayScan:
                 rows=kept_rows(self._broken.rows),
             )
             yield Confirmed(finding=finding, rows=self._broken.rows)
-        readings = [control.take(piece).reading for piece in self._extreme.witnesses]
+        readings = [control.try_row(*witness).reading for witness in self._extreme.witnesses]
         norms = [reading.norm for reading in readings if not reading.failed]
         usual = np.median([taken.reading.norm for taken in control.passed]) if control.passed else np.inf
         if norms and max(norms) > HARM_FACTOR * usual > 0:
@@ -123,12 +123,6 @@ class ArrayScan:
                 rows=kept_rows(self._extreme.rows),
             )
             yield Confirmed(finding=finding, rows=())
-
-
-def _hit(control: Control, flagged: Flagged) -> bool:
-    """Whether the only failed steps are those with flagged rows, and there are some."""
-    rows = set(flagged.rows)
-    return bool(control.failed) and all(rows.intersection(taken.piece.rows.tolist()) for taken in control.failed)
 
 
 class ValueScan:

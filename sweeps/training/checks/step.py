@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from stability.outcome import SPENT_LOSS_SCALE
 from stability.space import Floats
+from sweeps.errors import InputError
 from sweeps.tasks import Mode
 from sweeps.training import batches, internals
 from sweeps.training.batches import Batch
@@ -21,9 +22,11 @@ from sweeps.training.checks.gauges import Gauge, LossCall
 from sweeps.training.checks.graphs import Names
 from sweeps.training.initial import random_weights, seed_states
 from sweeps.training.loop import loss_in
+from sweeps.workload import users_code
 
 # Loss scaling backs off until gradients fit float16, so they count as non-finite only at each of these scales.
 LOSS_SCALES = (1.0, 2.0**-7, 2 * SPENT_LOSS_SCALE)
+TRAINING = "Training the model"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,6 +50,7 @@ class Traced:
     """The parts of one trace of the step. In an eager step they are values, and there are no operations."""
 
     inputs: list[Any]
+    targets: list[Any]  # the operations of those inputs that are `y`
     ops: list[Any]
     calls: list[LossCall]
     results: list[Any]  # the loss, the sum of squares of each weight's gradient, then the layer statistics
@@ -72,6 +76,7 @@ class Step:
         self._scale = tf.Variable(1.0)
         self._loss_scaled = internals.inner_optimizer(model) is not model.optimizer
         self._functions: dict[tuple[Mode, str | None], tuple[Any, Traced]] = {}
+        self._replays: dict[bool, tuple[Any, Traced]] = {}
         self._latest: Traced
         model.optimizer.apply = self._measure
         if self._loss_scaled:
@@ -112,49 +117,44 @@ class Step:
     @cached_property
     def traced(self) -> Traced | None:
         """The step's graph; None for a model that runs only eagerly."""
-        try:
+        with contextlib.suppress(*[InputError] if self.model.run_eagerly else []), users_code(TRAINING):
             return self._function("graph", None)[1]
-        except Exception:
-            if not self.model.run_eagerly:
-                raise
-            return None
+        return None
 
-    def replay(self, batch: Batch, seed: int) -> tuple[Traced, dict[str, Any]]:
+    def replay(self, batch: Batch, *, xla: bool, seed: int) -> tuple[Traced, dict[str, Any]]:
         """Run the step as a graph, and return every float and boolean tensor in it, by name."""
-        function, traced = self._replay
+        if xla not in self._replays:
+            try:
+                self._replays[xla] = self._trace(lambda *given: self._everything(*given, inline=True), xla=xla)
+            except (TypeError, ValueError, RuntimeError):  # one of the user's functions needs AutoGraph
+                self._replays[xla] = self._trace(lambda *given: self._everything(*given, inline=False), xla=xla)
+        function, traced = self._replays[xla]
         try:
             return traced, function(*self._arguments(batch, seed, 1.0))
         finally:
             self.restore()
 
-    @cached_property
-    def _replay(self) -> tuple[Any, Traced]:
-        def everything(leaves: list[tf.Tensor], knobs: tf.Tensor, *, inline: bool) -> dict[str, tf.Tensor]:
-            eagerly = tf.config.functions_run_eagerly()
-            tf.config.run_functions_eagerly(inline)  # opens the user's own tf.functions to view
-            try:
-                self._body(leaves, knobs)
-            finally:
-                tf.config.run_functions_eagerly(eagerly)
-            tensors = [*(tensor for op in self._latest.ops for tensor in op.outputs), *self._latest.results]
-            return {tensor.name: tensor for tensor in tensors if tensor.dtype.is_floating or tensor.dtype.is_bool}
-
+    def _everything(self, leaves: list[tf.Tensor], knobs: tf.Tensor, *, inline: bool) -> dict[str, tf.Tensor]:
+        eagerly = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(inline)  # opens the user's own tf.functions to view
         try:
-            return self._trace(lambda leaves, knobs: everything(leaves, knobs, inline=True), xla=False)
-        except (TypeError, ValueError, RuntimeError):  # one of them needs AutoGraph
-            return self._trace(lambda leaves, knobs: everything(leaves, knobs, inline=False), xla=False)
+            self._body(leaves, knobs)
+        finally:
+            tf.config.run_functions_eagerly(eagerly)
+        tensors = [*(tensor for op in self._latest.ops for tensor in op.outputs), *self._latest.results]
+        return {tensor.name: tensor for tensor in tensors if tensor.dtype.is_floating or tensor.dtype.is_bool}
 
     def _arguments(self, batch: Batch, seed: int, scale: float) -> tuple[list[tf.Tensor], tf.Tensor]:
         pairs = zip(batches.leaves(batch), batches.leaves(self.spec), strict=True)
         return [tf.constant(array, spec.dtype) for array, spec in pairs], tf.constant(np.array([seed, scale], float))
 
     def _once(self, arguments: tuple[Any, Any], mode: Mode, device: str | None) -> Reading:
-        try:
-            with tf.device(device) if device else contextlib.nullcontext():
-                function, traced = (self._body, None) if mode == "eager" else self._function(mode, device)
+        with users_code(TRAINING):
+            try:
+                function, traced = (self._on(device), None) if mode == "eager" else self._function(mode, device)
                 values: Floats = function(*arguments).numpy()
-        except tf.errors.OpError as error:
-            return Reading(error=error)
+            except tf.errors.OpError as error:
+                return Reading(error=error)
         loss, squares, sound, measured = np.split(
             values, np.cumsum([1, len(self._trainable) + 1, len(self.statistics)])
         )
@@ -179,8 +179,15 @@ class Step:
 
     def _function(self, mode: Mode, device: str | None) -> tuple[Any, Traced]:
         if (mode, device) not in self._functions:
-            self._functions[mode, device] = self._trace(self._body, xla=mode == "xla")
+            self._functions[mode, device] = self._trace(self._on(device), xla=mode == "xla")
         return self._functions[mode, device]
+
+    def _on(self, device: str | None) -> Callable[[list[tf.Tensor], tf.Tensor], tf.Tensor]:
+        def body(leaves: list[tf.Tensor], knobs: tf.Tensor) -> tf.Tensor:
+            with tf.device(device) if device else contextlib.nullcontext():
+                return self._body(leaves, knobs)
+
+        return body
 
     def _trace(self, body: Any, *, xla: bool) -> tuple[Any, Traced]:
         function = tf.function(body, jit_compile=xla, autograph=False)
@@ -206,7 +213,15 @@ class Step:
                 handles = {id(weight.value.handle) for weight in self._drawn}
                 drawn = {inner.op for outer, inner in loss.graph.captures if id(outer) in handles}
                 measured |= gauges.of_graph(ops, [leaf.op for leaf in leaves], drawn, self.names)
-            self._latest = Traced(inputs=list(leaves), ops=ops, calls=calls, results=results, gauges=list(measured))
+            first, last = (len(batches.leaves(self.spec[:count])) for count in (1, 2))
+            self._latest = Traced(
+                inputs=list(leaves),
+                targets=[leaf.op for leaf in leaves[first:last] if ops],
+                ops=ops,
+                calls=calls,
+                results=results,
+                gauges=list(measured),
+            )
             sound = [tf.reduce_all(tf.math.is_finite(value)) for value in results[2:]]
             values = (*results[:2], *sound, *measured.values())
             return tf.concat([tf.reshape(tf.cast(value, tf.float64), [-1]) for value in values], axis=0)

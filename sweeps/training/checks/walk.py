@@ -74,8 +74,8 @@ def array_epoch(source: ArraySource, batch_size: int, seed: int) -> Iterator[Pie
 def before_batching(dataset: tf.data.Dataset) -> tf.data.Dataset | None:
     """The dataset of single records that a batched one was made from. The one use of its private `_input_dataset`."""
     while (earlier := getattr(dataset, "_input_dataset", None)) is not None:
-        if type(dataset).__name__.endswith("BatchDataset"):
-            return earlier
+        if (kind := type(dataset).__name__.lower()).endswith("batchdataset"):
+            return None if "unbatch" in kind else earlier
         dataset = earlier
     return None
 
@@ -92,9 +92,9 @@ class StreamWalk:
         length = self._length()
         self.finite = length is not None and length != math.inf
         self.endless = length == math.inf
-        self._limit = ENDLESS_BATCHES[opens_sweep] if self.endless else length
+        self.limit = ENDLESS_BATCHES[opens_sweep] if self.endless else length
         if length is None and opens_sweep:
-            self._limit = UNKNOWN_BATCHES
+            self.limit = UNKNOWN_BATCHES
 
     @property
     def drops_last_batch(self) -> bool:
@@ -106,7 +106,7 @@ class StreamWalk:
         # A PyDataset is left before its `on_epoch_end`, which may reorder the user's arrays.
         py_dataset = isinstance(self._data, keras.utils.PyDataset)
         for count in itertools.count():
-            if count == self._limit and (py_dataset or not self.finite):
+            if count == self.limit and (py_dataset or not self.finite):
                 self.ended = self.finite
                 return
             try:
@@ -157,7 +157,7 @@ class StreamWalk:
             return []
         records = before_batching(self._data)
         iterator = iter((self._data if records is None else records).skip(self.seen))
-        reach = self.seen + (self._limit or math.inf) * self._batch_size
+        reach = self.seen + (self.limit or math.inf) * self._batch_size
         failed: list[int] = []
         for row in itertools.count(self.seen):
             first_batch = row < self.seen + self._batch_size
