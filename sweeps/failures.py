@@ -19,7 +19,7 @@ NEIGHBOURS = 5
 def failure_pattern(records: Sequence[Record]) -> str:
     """A sentence for each way in which bursts failed, the usual one first; empty if nothing diverged."""
     failed = [record for record in records if record.outcome.diverged]
-    sentences = []
+    sentences: list[str] = []
     for outcome, count in Counter(record.outcome for record in failed).most_common():
         alike = [record for record in failed if record.outcome is outcome]
         sentence = f"{count} {'is' if count == 1 else 'are'} `{outcome}`"
