@@ -23,6 +23,8 @@ from sweeps.session import Session
 
 SEEDS = range(5)
 BUDGETS = (128, 256)
+# The peers cost three times our bursts, and lie far enough behind to need fewer seeds.
+PEER_SEEDS = range(2)
 # A peer that is still behind at this many bursts needs more than twice our 128.
 PEER_BURSTS = 256
 
@@ -87,7 +89,9 @@ def geometric_mean(values: Sequence[float]) -> float:
 
 def peer_errors(workload: Workload) -> dict[str, dict[int, float]]:
     """Each peer's error, by bursts."""
-    by_seed = [measured(f"{workload.name}-peers-{seed}", lambda s=seed: _peer_edges(workload, s)) for seed in SEEDS]
+    by_seed = [
+        measured(f"{workload.name}-peers-{seed}", lambda s=seed: _peer_edges(workload, s)) for seed in PEER_SEEDS
+    ]
     return {
         peer: {int(n): geometric_mean([error(edges[peer][n], workload) for edges in by_seed]) for n in budgets}
         for peer, budgets in by_seed[0].items()

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtr, softmax
+from scipy.special import ndtr, ndtri, softmax
 
 from stability.edge import LINK, PRIOR_MEAN, PRIOR_SD, SURVIVAL, Basis, Posterior, floors
 from stability.observation import Observation
@@ -20,13 +20,16 @@ from stability.space import Floats, Space
 DAMPING = 0.6
 MAX_SWEEPS = 30
 # The fit has settled when no edge moves by more than this share of its standard deviation.
-SETTLED = 0.02
+SETTLED = 0.04
 # The proposal adapts to at least this share of its shapes, so that one lucky shape cannot capture it.
 MIN_EFFECTIVE_SHARE = 0.3
 # The proposal is kept wider than the posterior, as importance sampling needs.
 PROPOSAL_INFLATION = 1.15
 # Shapes are fitted in groups whose arrays hold about this many numbers, to bound memory.
 GROUP_NUMBERS = 2_000_000
+# No smooth surface follows every slice, and no label is exact. This much doubt, in logs of the rate, stays in
+# every edge however many bursts there are. Without it, 90% intervals held four in five brute-force edges.
+MISFIT_SD = 0.06
 STORED_DECIMALS = 5
 
 
@@ -41,7 +44,7 @@ class Effort:
 
 
 # Steering the next bursts needs only a rough fit; the answer needs a steady 95% bound.
-QUICK = Effort(rounds=0, shapes=0, final_shapes=16, draws=64)
+QUICK = Effort(rounds=0, shapes=0, final_shapes=12, draws=64)
 THOROUGH = Effort(rounds=4, shapes=48, final_shapes=128, draws=800)
 
 
@@ -72,7 +75,7 @@ class EdgeFitter:
             noise = self._random.standard_normal((np.sum(picks == pick), means.shape[1]))
             values, vectors = np.linalg.eigh(covariances[pick])
             weights[picks == pick] += (noise * np.sqrt(np.maximum(values, 0))) @ vectors.T
-        weights[:, 0] += problem.centre
+        weights[:, 0] += problem.centre + MISFIT_SD * self._random.permutation(ndtri(spaced))
         return Posterior(
             space=self._space,
             weights=weights.round(STORED_DECIMALS),

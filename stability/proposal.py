@@ -17,7 +17,7 @@ from stability.space import Floats, Settings, Space
 
 # This share of bursts runs well below the edge. They show which safe settings learn best, and
 # whether some failures ignore the rate.
-BELOW_SHARE = 0.22
+BELOW_SHARE = 0.18
 # Those bursts lie between these distances below the edge, in natural logs: from a half to a hundredth of it.
 BELOW = (0.7, 4.6)
 # A burst tells most at the posterior's middle. This much of the posterior's spread keeps it exploring.

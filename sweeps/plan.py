@@ -48,12 +48,15 @@ def notes(space: Space, profile: Profile) -> list[str]:
     return found
 
 
-def bracket_slice(config: Config, profile: Profile, avoid: Collection[int]) -> Settings:
-    """Where bracketing starts: the user's own settings, unclipped, as far as the config allows."""
+def bracket_slice(config: Config, profile: Profile, avoid: Collection[int], *, below: float = math.inf) -> Settings:
+    """Where bracketing starts: the user's own settings, unclipped, as far as the config allows.
+
+    If batch sizes from `below` up run out of memory, it takes the smallest, to waste no more bursts on that.
+    """
     own = replace(profile.own, clip=None)
     space = _space(config, profile, avoid, Axis.of(own.learning_rate), Axis.of(None))
     usable = [size for size in space.batch_size.points if size not in avoid] or space.batch_size.points
-    return replace(space, batch_size=Axis.of(*usable)).nearest(own)
+    return replace(space, batch_size=Axis.of(*(usable if below == math.inf else usable[:1]))).nearest(own)
 
 
 def swept_space(

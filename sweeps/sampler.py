@@ -23,7 +23,7 @@ from stability.space import SETTING_NAMES
 # Sobol points run until this many trials have ended; fewer say little about any edge.
 STARTUP_TRIALS = 4
 # The edge is refitted when the trials have grown by this share, so all refits together cost a constant per trial.
-REFIT_GROWTH = 0.06
+REFIT_GROWTH = 0.08
 MIN_REFIT_TRIALS = 3
 # A range of thresholds cannot hold "off", so this parameter says whether there is one.
 CLIP_ON = "clip_on"

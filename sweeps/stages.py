@@ -1,5 +1,6 @@
 """The stages of a sweep. Each one skips what the ledger already holds."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -43,12 +44,13 @@ def find_space(session: Session, profile: Profile, diagnosis: Diagnosis) -> Spac
     if stored := session.ledger.fact("space"):
         return Space.from_dict(stored)
     avoid = {exclusion.batch_size for exclusion in diagnosis.exclusions}
-    start = plan.bracket_slice(config, profile, avoid)
     while True:
-        records = session.settled(Phase.BRACKET)
+        start = plan.bracket_slice(config, profile, avoid, below=_too_large(session))
+        spent = session.settled(Phase.BRACKET)
+        records = [record for record in spent if record.burst.settings.batch_size == start.batch_size]
         bracketed = [record.observation for record in records]
         rates = bracket.next_rates(bracketed, start=start.learning_rate, allowed=config.space.learning_rate)
-        if not (rates := rates[: max(bracket.budget(config.bursts) - len(records), 0)]):
+        if not (rates := rates[: max(bracket.budget(config.bursts) - len(spent), 0)]):
             break
         settings = [replace(start, learning_rate=rate) for rate in rates]
         session.wait_for(
@@ -58,7 +60,13 @@ def find_space(session: Session, profile: Profile, diagnosis: Diagnosis) -> Spac
 
     survivors = [record for record in records if record.outcome in (Outcome.STABLE, Outcome.SLOW)]
     best = min(survivors, key=lambda record: record.observation.final_loss or 0.0, default=None)
-    space = plan.swept_space(config, profile, avoid, bracketed=bracketed, clip_size=best.clip_size if best else None)
+    space = plan.swept_space(
+        config,
+        profile,
+        avoid,
+        bracketed=bracketed or [r.observation for r in spent],
+        clip_size=best.clip_size if best else None,
+    )
     session.ledger.note(space=asdict(space))
     return space
 
@@ -67,14 +75,6 @@ def fit(session: Session, space: Space, profile: Profile, diagnosis: Diagnosis, 
     """Fit the boundary to every burst."""
     session.watch(Tick(stage="fit"))
     records = session.settled(Phase.BRACKET, Phase.SEARCH)
-    too_large = min(
-        (r.burst.settings.batch_size for r in records if r.failure and r.failure.out_of_memory), default=None
-    )
-    exclusions = [
-        Exclusion(batch_size=int(size), reason=f"batch size {too_large} ran out of memory", diverges=False)
-        for size in space.batch_size.points
-        if too_large is not None and size >= too_large
-    ]
     observations = [record.observation for record in records]
     counts = Counter(record.outcome for record in records)
     return Result(
@@ -83,7 +83,10 @@ def fit(session: Session, space: Space, profile: Profile, diagnosis: Diagnosis, 
         steps=session.config.steps,
         profile=profile,
         boundary=Boundary.fit(
-            space, observations, exclusions=[*exclusions, *diagnosis.exclusions], seed=session.config.seed
+            space,
+            observations,
+            exclusions=[*_oversized(session, space), *diagnosis.exclusions],
+            seed=session.config.seed,
         ),
         outcomes={outcome: counts[outcome] for outcome in Outcome},
         confirmations=confirmations(session),
@@ -102,7 +105,7 @@ def confirm(session: Session, result: Result, *, risk: float = DEFAULT_RISK, **p
         # Half the seeds come first, so that settings which fail cost less.
         for target in ((config.confirm_seeds + 1) // 2, config.confirm_seeds):
             so_far = [c for c in confirmations(session) if c.settings == recommendation.settings]
-            if not any(confirmation.failures for confirmation in so_far):
+            if recommendation.batch_size < _too_large(session) and not any(c.failures for c in so_far):
                 wanted = target if session.pool.workers < config.confirm_seeds else config.confirm_seeds
                 runs = [recommendation.settings] * (wanted - sum(confirmation.runs for confirmation in so_far))
                 steps = config.steps * plan.CONFIRM_FACTOR
@@ -110,7 +113,7 @@ def confirm(session: Session, result: Result, *, risk: float = DEFAULT_RISK, **p
                     session.launch(Phase.CONFIRM, runs, steps=steps, mode=result.profile.mode),
                     stage=Phase.CONFIRM,
                 )
-        result = replace(result, confirmations=confirmations(session))
+        result = _updated(session, result)
     return result
 
 
@@ -118,7 +121,8 @@ def confirmations(session: Session) -> tuple[Confirmation, ...]:
     """The confirmation runs so far, grouped by settings."""
     outcomes: dict[Settings, list[Outcome]] = defaultdict(list)
     for record in session.settled(Phase.CONFIRM):
-        outcomes[record.burst.settings].append(record.outcome)
+        if not (record.failure and record.failure.out_of_memory):  # that rules out the batch size, not the rate
+            outcomes[record.burst.settings].append(record.outcome)
     return tuple(
         Confirmation(
             settings=settings,
@@ -133,10 +137,32 @@ def confirmations(session: Session) -> tuple[Confirmation, ...]:
 
 def annotate(session: Session, result: Result) -> Result:
     """Add what the user should know besides the answer."""
-    records = session.settled(*Phase)
+    records, result = session.settled(*Phase), _updated(session, result)
     notes = (
         *result.profile.notes,
         *plan.notes(result.boundary.space, result.profile),
         *failures.warnings(records, result),
     )
     return replace(result, notes=notes)
+
+
+def _too_large(session: Session) -> float:
+    """The smallest batch size that ran out of memory."""
+    failed = (record for record in session.records.values() if record.failure and record.failure.out_of_memory)
+    return min((record.burst.settings.batch_size for record in failed), default=math.inf)
+
+
+def _oversized(session: Session, space: Space) -> list[Exclusion]:
+    limit = _too_large(session)
+    sizes = [int(size) for size in {*space.batch_size.points, limit} if limit <= size < math.inf]
+    return [
+        Exclusion(batch_size=size, reason=f"batch size {limit} ran out of memory", diverges=False) for size in sizes
+    ]
+
+
+def _updated(session: Session, result: Result) -> Result:
+    """The result with what the confirmation runs have shown since it was fitted."""
+    boundary = result.boundary
+    exclusions = {e.batch_size: e for e in (*_oversized(session, boundary.space), *boundary.exclusions)}
+    boundary = replace(boundary, exclusions=tuple(exclusions[size] for size in sorted(exclusions)))
+    return replace(result, boundary=boundary, confirmations=confirmations(session))

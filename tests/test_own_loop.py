@@ -85,3 +85,17 @@ def takes_nothing():
 def test_a_wrong_loop_is_refused_with_the_way_out(loop, message):
     with pytest.raises(InputError, match=message):
         profile_of(runner_for(loop))
+
+
+@pytest.mark.parametrize(("fits_in_bursts", "fits_in_long_runs"), [(8, 8), (128, 32)])
+def test_a_batch_size_that_runs_out_of_memory_is_ruled_out_at_any_stage(tmp_path, fits_in_bursts, fits_in_long_runs):
+    def hungry(learning_rate, batch_size, seed, steps):
+        if steps > 20 and batch_size > (fits_in_bursts if steps == 200 else fits_in_long_runs):
+            raise MemoryError
+        for step in range(steps):
+            yield np.inf if learning_rate > 0.1 else 1 / (1 + learning_rate * step * batch_size / 64)
+
+    result = sweep_in_process(hungry, tmp_path, bursts=64, confirm_seeds=2)
+    assert (result.recommend().batch_size, result.recommend().confirmed) == (fits_in_long_runs, True)
+    assert "ran out of memory" in result.check(batch_size=128).reason
+    assert not any(confirmation.failures for confirmation in result.confirmations)

@@ -201,7 +201,7 @@ class ByHand(forms.Net):
         (lambda: (forms.sequential()[0], (np.zeros((9, 4)), np.zeros(9))), "Calling the model on its data"),
         (lambda: (*forms.sequential(), {"callbacks": []}), "callbacks among the arguments"),
         (with_schedule(lambda: 0.1), "plain function"),
-        (lambda kept=[]: kept[0] if kept else kept.append(forms.sequential()) or kept[0], "share trainable weights"),  # noqa: B006
+        (lambda kept=[]: kept[0] if kept else kept.append(forms.sequential()) or kept[0], "share trainable weights"),
     ],
 )
 def test_what_cannot_be_swept_is_refused_with_the_way_out(build, message):

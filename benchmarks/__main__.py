@@ -1,0 +1,34 @@
+"""`python -m benchmarks [PART ...]` runs us and the peers side by side, and prints the tables."""
+
+import argparse
+import os
+
+from sweeps.environment import NO_CALLS_HOME, ONE_THREAD, keras_home, use_threads
+
+os.environ.update(NO_CALLS_HOME | ONE_THREAD, TF_CPP_MIN_LOG_LEVEL="2")
+use_threads(1)
+
+
+def main() -> None:
+    with keras_home():  # these load TensorFlow, which must see the variables above
+        from benchmarks import accuracy, references
+        from benchmarks.tables import PARTS
+        from benchmarks.workloads import WORKLOADS
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"{', '.join(PARTS)} (default: all), or references to remake those")
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - {*PARTS, "references"}:
+        parser.error(f"there is no part {', '.join(unknown)}")
+    workloads = [WORKLOADS[name] for name in arguments.workload or WORKLOADS]
+    for part in arguments.parts or PARTS:
+        if part == "references":
+            for workload in workloads:
+                references.make(accuracy.lab_of(workload))
+        else:
+            for table in PARTS[part](workloads):
+                print(f"{table}\n", flush=True)
+
+
+main()
