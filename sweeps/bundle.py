@@ -20,7 +20,7 @@ from sweeps.errors import InputError
 IGNORE_FILE = ".stabilityignore"
 # Ray's limit for a working directory.
 MAX_BYTES = 100 * 2**20
-NEVER = (".*", "__pycache__", "node_modules", "mlruns", "mlartifacts", "mlflow.db", "*.egg-info", folders.RUNS.name)
+NEVER = (".*", "node_modules", "mlruns", "mlartifacts", "mlflow.db", "*.egg-info")
 KEYS = ("*.pem", "*.key", "*.env", "id_rsa*", "id_ed25519*", "*credentials*.json", "secrets.json", "secrets.y*ml")
 # A file that holds a token or a password is small; larger ones are not searched for them.
 SEARCHED_BYTES = 2**20
@@ -48,13 +48,16 @@ class Bundle:
             for original in self.links:
                 link = code / original.relative_to(self.root)
                 link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(original)
+                _link(link, original)
 
 
 def project_root(job: Job) -> Path | None:
     """The folder that the workload's imports and relative paths start from. None if it has no files of the user's."""
     if (file := sources.workload_file(job)) is None:
         return None
+    for parent in file.parents:
+        if parent.name == folders.CODE and parent.with_name(folders.CODE_ARCHIVE).is_file():
+            return parent  # a submitted sweep's own copy
     others = [Path(name).parent for name in (job.config_file, job.workload.data) if name]
     root = Path(os.path.commonpath([sources.import_root(job, file), *others]))
     started_in = Path(job.workload.folders[0]) if job.workload.folders else root
@@ -67,13 +70,13 @@ def gather(job: Job, *, link_data: bool = False) -> Bundle | None:
         return None
     needed = [file for file in sources.source_files(job) if file.is_relative_to(root)]
     needed = [file for file in needed if not link_data or file.suffix == ".py" or str(file) == job.config_file]
-    found = [] if _holds_everything(root) and not link_data else list(_walk(root, _ignored(root), link_data))
+    found = dict(_walk(root, link_data))
     secrets = [secret.encode() for secret in known_secrets()]
     if leaking := [file for file in needed if _holds_any(file, secrets)]:
         raise InputError(
             f"{leaking[0]} holds a token or password, and would be uploaded. Read it from the environment instead."
         )
-    copied = [path for path in found if not link_data or (path.suffix == ".py" and not _holds_everything(root))]
+    copied = [path for path, is_copied in found.items() if is_copied]
     files = sorted({*needed, *(file for file in copied if not _holds_any(file, secrets))})
     if sum(sizes := [file.stat().st_size for file in files]) > MAX_BYTES:
         raise InputError(_too_large(root, dict(zip(files, sizes, strict=True))))
@@ -157,6 +160,16 @@ def requirements(job: Job) -> list[str]:
         raise InputError(f"requirements: {error}.") from None
 
 
+def _link(link: Path, original: Path) -> None:
+    """Link to a file or a folder. A folder that the workload's own modules were copied into is filled with links."""
+    if not link.exists():
+        link.symlink_to(original)
+    elif link.is_dir():
+        for entry in original.iterdir():
+            if entry.name != "__pycache__":
+                _link(link / entry.name, entry)
+
+
 def _holds_everything(folder: Path) -> bool:
     """Whether a folder is a home or a temporary folder, or above one: no project, so nothing to send as a whole."""
     return Path.home().is_relative_to(folder) or Path(tempfile.gettempdir()).is_relative_to(folder)
@@ -168,21 +181,22 @@ def _ignored(root: Path) -> list[str]:
     return [*NEVER, *KEYS, *own]
 
 
-def _walk(root: Path, ignored: list[str], link_data: bool) -> Iterator[Path]:
+def _walk(root: Path, link_data: bool) -> Iterator[tuple[Path, bool]]:
+    """The project's files and the folders that are not entered, each with whether it is copied."""
+    ignored = ["*"] if _holds_everything(root) else _ignored(root)
     waiting, seen = [root], {root.resolve()}
     while waiting:
         for path in sorted(waiting.pop().iterdir()):
             names = (path.name, path.relative_to(root).as_posix())
-            if any(fnmatch.fnmatch(name, pattern) for name in names for pattern in ignored):
-                continue
+            wanted = not any(fnmatch.fnmatch(name, pattern) for name in names for pattern in ignored)
             if path.is_file():
-                yield path
-            elif _is_project_folder(path) and path.resolve() not in seen:
-                seen.add(path.resolve())
-                if link_data and (_holds_everything(root) or not _has_code(path)):
-                    yield path
-                else:
+                yield path, wanted and (path.suffix == ".py" or not link_data)
+            elif path.name not in ("__pycache__", folders.RUNS.name) and _is_project_folder(path):
+                if wanted and path.resolve() not in seen and (not link_data or _has_code(path)):
+                    seen.add(path.resolve())
                     waiting.append(path)
+                else:
+                    yield path, False
 
 
 def _is_project_folder(path: Path) -> bool:

@@ -95,7 +95,7 @@ def find_folder(sweep: Location | None, *, failed_too: bool = False, refresh: bo
     if folder is None:
         return remote.fetch(str(sweep))
     if refresh and (folder / COPY_MARK).exists():
-        by_id = sweep is not None and folder.name != Path(sweep).name
+        by_id = sweep is not None and not Path(sweep).expanduser().exists()
         if by_id or not (folder / ANSWER).exists() or _fact(folder, "state") != ledger.State.FINISHED:
             remote.refresh(folder)
     return folder

@@ -25,6 +25,8 @@ HOPELESS_ERRORS = 6
 # Under a time budget, confirmation gets what it should need with this margin, but at most this share of the whole.
 CONFIRM_MARGIN = 1.5
 MAX_CONFIRM_SHARE = 0.4
+# The opening checks get at most this share, so that most is left for bursts.
+MAX_DIAGNOSE_SHARE = 0.2
 # This share is kept for the last fit, and for what the bursts' own times do not show.
 FIT_SHARE = 0.1
 # A burst's cost is the median of this many, which passes over those that traced the model.
@@ -52,6 +54,9 @@ class Session:
     """A sweep under way. The ledger's bursts count as done, so resuming is starting again."""
 
     def __init__(self, config: Config, ledger: Ledger, pool: Pool, watcher: Watcher | None = None) -> None:
+        if budget := config.time_budget_seconds:
+            checking = min(config.diagnose_seconds, MAX_DIAGNOSE_SHARE * budget)
+            config = config.model_copy(update={"diagnose_seconds": checking})
         self.config, self.ledger, self.pool = config, ledger, pool
         self.records = {record.burst.number: record for record in ledger.records()}
         self.out_of_time = False

@@ -1,6 +1,7 @@
 """A sweep from start to end: preflight, bracket, search, fit, confirm, publish."""
 
 import contextlib
+import errno
 import logging
 import shlex
 import time
@@ -196,6 +197,10 @@ def _driving(
             _note_end(ledger, State.FAILED, error)
             if not ledger.bursts_done():
                 publisher.abandon()
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise SweepError(
+                    f"The disk is full ({error}). Free some space, then run `stability resume`."
+                ) from error
             raise
 
 

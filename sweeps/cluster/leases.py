@@ -45,7 +45,7 @@ class Leases:
         """The cluster now has room for this many workers."""
         self._expected = workers
         self.outbox.append(Capacity(workers=workers))
-        self._judge_load_failure()
+        self.judge_load_failure()
 
     def join(self, worker: str, node: str, gpu: bool) -> None:
         """A worker begins to load the workload."""
@@ -58,14 +58,14 @@ class Leases:
         self._failed_starts = 0
         if warning:
             self.say(warning)
-        self._judge_load_failure()
+        self.judge_load_failure()
 
     def retire(self, worker: str, host: str, failure: Failure) -> None:
         """A worker cannot load the workload. Others may, on nodes that have what it lacks."""
         self._workers.pop(worker, None)
         self._retired += 1
         self._load_failure = host, failure
-        self._judge_load_failure()
+        self.judge_load_failure()
 
     def answer(self, worker: str, replies: Sequence[Reply]) -> None:
         """Take the replies to a worker's lease. A worker that was given up for dead holds none."""
@@ -103,7 +103,7 @@ class Leases:
             if self._failed_starts >= MAX_FAILED_STARTS and not self._working():
                 message = f"{self._failed_starts} in a row died while loading the workload."
                 self.outbox.append(Fatal(Failure(message=message, traceback=cause)))
-            self._judge_load_failure()
+            self.judge_load_failure()
             return
         for task in reversed(state.lease):
             lost_on = self._lost_on.setdefault(task, [])
@@ -118,7 +118,8 @@ class Leases:
         loaded = [state for state in self._workers.values() if state.loaded]
         return [state for state in loaded if state.gpu] or loaded
 
-    def _judge_load_failure(self) -> None:
+    def judge_load_failure(self, overdue: bool = False) -> None:
+        """Warn if other workers could load the workload, and give up if none did and no more are to come."""
         if self._load_failure is None:
             return
         host, failure = self._load_failure
@@ -126,7 +127,7 @@ class Leases:
             first_line = failure.message.partition("\n")[0]
             self.say(f"A worker on {host} cannot load the workload, and is left out: {first_line}")
             self._load_failure = None
-        elif not self._workers and self._retired >= self._expected:
+        elif not self._workers and (overdue or self._retired >= self._expected):
             self.outbox.append(Fatal(failure))
 
     def say(self, text: str) -> None:

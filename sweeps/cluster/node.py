@@ -13,6 +13,15 @@ from sweeps.cluster import settings
 from sweeps.cluster.processes import kill_session
 from sweeps.environment import child_environment
 
+# Ray's switch for staying on loopback also forbids a second node. This lifts that ban alone, through private names.
+_JOIN_ON_LOOPBACK = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.get_node_ip_address = lambda address=None: "127.0.0.1"
+main()
+"""
+
 
 def main(options: list[str]) -> int:
     if not (token := settings.users_token()):
@@ -31,8 +40,10 @@ def main(options: list[str]) -> int:
         }
         given = {option.partition("=")[0] for option in options}
         options = [*(f"{name}={value}" for name, value in defaults.items() if name not in given), *options]
+        on_loopback = "--head" not in given and settings.LOOPBACK_ONLY.items() <= os.environ.items()
+        program = ["-c", _JOIN_ON_LOOPBACK] if on_loopback else ["-m", "ray.scripts.scripts"]
         ray = subprocess.Popen(
-            [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *options],
+            [sys.executable, *program, "start", "--block", "--disable-usage-stats", *options],
             env=child_environment() | settings.EVERYWHERE | settings.quiet_home(temp) | token,
             stdin=subprocess.DEVNULL,
             start_new_session=True,

@@ -31,7 +31,7 @@ class _Openings(tune.search.Searcher):
     """Suggests a trial whenever the cluster has room for one more."""
 
     def __init__(self, launch: Launch, broker: Any) -> None:
-        super().__init__(metric="unused", mode="min")
+        super().__init__(metric="unused", mode="min")  # no trial ever reports
         self._launch, self._broker = launch, broker
         self._kinds: dict[str, str] = {}
         self._slots: Slots | None = None
@@ -48,9 +48,8 @@ class _Openings(tune.search.Searcher):
         return asdict(self._slots)
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        """Tune gives up on a trial that dies while it starts, so its place is open. One that retired keeps it."""
-        if error:
-            self._kinds.pop(trial_id, None)
+        """Tune gives up on a trial that dies while it starts, so its place is open."""
+        self._kinds.pop(trial_id, None)
 
     def save(self, checkpoint_path: str) -> None:
         """The ledger is the only state that is kept."""

@@ -5,6 +5,7 @@ import faulthandler
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,8 @@ MAX_LEASE = 64
 # Loading and checking the workload get this many bursts' time, and never less than TensorFlow needs to start.
 OPENING_BURSTS = 10
 MIN_OPENING_SECONDS = 600.0
+# When no worker can load the workload, those that still wait for a place get this long to do better.
+RETIRED_PATIENCE_SECONDS = 60.0
 
 
 def work(slot: dict[str, Any], *, launch: Launch, broker: Any) -> None:
@@ -45,7 +48,9 @@ def work(slot: dict[str, Any], *, launch: Launch, broker: Any) -> None:
             warning = _unusable_gpu(host) if gpus else None
     except (Exception, SystemExit) as error:
         ray.get(broker.tell.remote(Leases.retire, trial, host, _scrubbed(failure_of(error))))
-        return
+        while True:  # it keeps its place, or Ray would put the next worker on this node too
+            time.sleep(RETIRED_PATIENCE_SECONDS)
+            broker.tell.remote(Leases.judge_load_failure, True)
     ray.get(broker.tell.remote(Leases.ready, trial, warning))
 
     name = f"{host}:{os.getpid()}" + (f":gpu{gpus[0]}" if gpus else "")

@@ -19,7 +19,7 @@ HEARTBEAT_SECONDS = 3.0
 # Copying a large ledger takes at most this share of the time.
 COPY_SHARE = 0.05
 # A store that was well a moment ago gets this long to answer, since the machine may only be busy.
-PATIENT_PROBE_SECONDS = 15.0
+PATIENT_PROBE_SECONDS = 10.0
 RUN_STATUS = {
     State.QUEUED: "SCHEDULED",
     State.RUNNING: "RUNNING",
