@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from stability import pockets
 from stability.calibration import Calibration
-from stability.edge import PRIOR_MEAN, Basis, Posterior
+from stability.edge import FLOOR, POCKET, Basis, Posterior
 from stability.exclusion import Exclusion, failing_batch_sizes
 from stability.inference import EdgeFitter, held_out_risks
 from stability.observation import Observation
@@ -23,6 +24,8 @@ CONFIDENCE = 0.95
 BAND = 0.9
 # Cross-validation on fewer bursts than this would report noise.
 MIN_CALIBRATION_BURSTS = 20
+# Fewer crashes than this may lie at high rates by chance.
+MIN_CRASHES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +62,7 @@ class Boundary:
     posterior: Posterior
     bursts: int
     diverged: int
-    highest_survivor: float | None  # the highest rate that did not diverge; nothing above it is safe
+    highest_survivor: float | None  # nothing above this rate is safe, whatever the fit says
     progress: Progress | None = None
     calibration: Calibration | None = None
     exclusions: tuple[Exclusion, ...] = ()
@@ -88,7 +91,7 @@ class Boundary:
             posterior=posterior,
             bursts=len(used),
             diverged=int(diverged.sum()),
-            highest_survivor=max((o.settings.learning_rate for o in used if not o.outcome.diverged), default=None),
+            highest_survivor=_highest_survivor([o for o in observations if o.settings.batch_size not in excluded]),
             progress=Progress.fit(space, used, posterior.risks([o.settings for o in used]).mean(axis=0)),
             calibration=calibration,
             exclusions=tuple(excluded[size] for size in sorted(excluded)),
@@ -175,10 +178,23 @@ class Boundary:
         safe = limit is not None and settings.learning_rate <= limit * (1 + ROUNDING)
         reason = f"The risk is {mean:.1%}, and at most {bound:.1%} with 95% confidence; the limit is {risk * 100:g}%."
         if not safe and bound <= risk:
-            reason = "No burst survived at a rate this high."
+            reason = "No burst survived at a rate this high, or bursts crashed from here up."
         expected_gain = self.progress.predict([settings])[0][0] if self.progress else 0.0
         too_slow = bool(mean < 0.5 and expected_gain < LEARNED_GAIN)
         return replace(unknown, safe=safe, reason=reason, risk=mean, risk_upper_bound=bound, too_slow=too_slow)
+
+    def rate_free_failures(self) -> str | None:
+        """Where bursts seem to fail whatever the rate, which contradicts a single edge; None if nowhere."""
+        shapes = self.posterior.shapes
+        if not self.has_edge:
+            return None
+        if np.quantile(np.exp(shapes[:, FLOOR]), CONFIDENCE) > DEFAULT_RISK:
+            where = "in all of the space"
+        elif np.mean(shapes[:, POCKET].any(axis=1)) > 0.5:
+            where = f"with {pockets.likeliest(shapes[:, POCKET], self.space)}"
+        else:
+            return None
+        return f"Some bursts failed far below the edge, probably {where}. A lower rate does not cure that."
 
     def _covers(self, settings: Settings) -> bool:
         return not set(self.space.outside(settings)) - {"learning_rate"} and not self.exclusion(settings.batch_size)
@@ -202,7 +218,7 @@ class Boundary:
         space = Space.from_dict(stored["space"])
         weights, shapes = np.array(stored["weights"], dtype=float), np.array(stored["shapes"], dtype=float)
         columns = Basis(space)([space.at([0.5] * 4)]).shape[1]
-        if weights.shape != (len(shapes), columns) or shapes.shape[1:] != PRIOR_MEAN.shape:
+        if weights.shape != (len(shapes), columns) or shapes.shape[1:] != (POCKET.stop,):
             raise ValueError("The stored posterior does not fit the stored space.")
         if not (np.isfinite(weights).all() and np.isfinite(shapes).all()):
             raise ValueError("The stored posterior holds numbers that are not finite.")
@@ -215,3 +231,12 @@ class Boundary:
             calibration=Calibration.from_dict(stored["calibration"]) if stored["calibration"] else None,
             exclusions=tuple(Exclusion(**exclusion) for exclusion in stored["exclusions"]),
         )
+
+
+def _highest_survivor(observations: Sequence[Observation]) -> float | None:
+    """The highest rate that survived. If crashes gather at high rates, they may hide divergence: stay below them."""
+    survived = [o.settings.learning_rate for o in observations if o.outcome in (Outcome.STABLE, Outcome.SLOW)]
+    crashed = [o.settings.learning_rate for o in observations if o.outcome is Outcome.ERROR]
+    if survived and len(crashed) >= MIN_CRASHES and np.median(crashed) > np.quantile(survived, 0.9):
+        survived = [rate for rate in survived if rate < min(crashed)]
+    return max(survived, default=None)

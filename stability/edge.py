@@ -3,7 +3,7 @@
     P(diverge) = floor + (1 - floor - SURVIVAL) * link((log rate - g(slice)) / width(slice))
 
 A slice is a batch size, an init scale and a clip. g is a linear trend in their logs plus smooth terms,
-and log width is linear in them. The floor holds failures that ignore the rate.
+and log width is linear in them. The floor holds failures that ignore the rate, everywhere or in a pocket.
 """
 
 import itertools
@@ -15,6 +15,7 @@ from functools import cache
 import numpy as np
 from scipy.special import ndtr
 
+from stability import pockets
 from stability.space import Floats, Settings, Space
 
 # The link is a mixture of two normal distribution functions, as (weight, scale). That keeps the fit's
@@ -39,7 +40,9 @@ OFF_ORDER = 1.0
 WIDTH, WIDTH_SLOPES, ROUGHNESS, CURVATURES, INTERACTION, FLOOR = 0, slice(1, 4), 4, slice(5, 8), 8, 9
 PRIOR_MEAN = np.array([math.log(0.13), 0, 0, 0, math.log(0.35), 0, 0, 0, math.log(0.7), math.log(0.0005)])
 PRIOR_SD = np.array([0.9, 0.7, 0.7, 0.7, 0.8, 0.6, 0.6, 0.6, 0.4, 1.7])
-MAX_FLOOR = 0.9
+# After those comes the shape's pocket.
+POCKET = slice(len(PRIOR_MEAN), len(PRIOR_MEAN) + pockets.COLUMNS)
+MAX_FLOOR = 0.95
 
 
 def link(distance: Floats) -> Floats:
@@ -108,10 +111,10 @@ class Basis:
         centred = self.space.slice_positions(settings) - 0.5
         return np.exp(shapes[:, [WIDTH]] + shapes[:, WIDTH_SLOPES] @ centred.T)
 
-
-def floors(shapes: Floats) -> Floats:
-    """A column with each shape's chance of failing at any rate."""
-    return np.minimum(np.exp(shapes[:, [FLOOR]]), MAX_FLOOR)
+    def floors(self, shapes: Floats, settings: Sequence[Settings]) -> Floats:
+        """The chance of failing at any rate, laid out as the widths."""
+        local = pockets.floors(shapes[:, POCKET], self.space.slice_positions(settings))
+        return np.minimum(np.exp(shapes[:, [FLOOR]]) + local, MAX_FLOOR)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -128,14 +131,17 @@ class Posterior:
     def widths(self, settings: Sequence[Settings]) -> Floats:
         return Basis(self.space).widths(self.shapes, settings)
 
+    def floors(self, settings: Sequence[Settings]) -> Floats:
+        return Basis(self.space).floors(self.shapes, settings)
+
     def risks(self, settings: Sequence[Settings]) -> Floats:
         log_rates = np.log([s.learning_rate for s in settings])
-        floor = floors(self.shapes)
+        floor = self.floors(settings)
         distance = (log_rates - self.log_edges(settings)) / self.widths(settings)
         return floor + (1 - floor - SURVIVAL) * link(distance)
 
     def log_rates_at(self, risk: float, settings: Sequence[Settings]) -> Floats:
         """The log rate at which each draw reaches `risk`, in the slice of each settings."""
-        floor = floors(self.shapes)
+        floor = self.floors(settings)
         distance = inverse_link((risk - floor) / (1 - floor - SURVIVAL))
         return self.log_edges(settings) + self.widths(settings) * distance

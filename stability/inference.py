@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import ndtr, ndtri, softmax
 
-from stability.edge import LINK, PRIOR_MEAN, PRIOR_SD, SURVIVAL, Basis, Posterior, floors
+from stability import pockets
+from stability.edge import FLOOR, LINK, PRIOR_MEAN, PRIOR_SD, SURVIVAL, WIDTH, Basis, Posterior
 from stability.observation import Observation
 from stability.space import Floats, Space
 
@@ -55,6 +57,8 @@ class EdgeFitter:
         self._space = space
         self._random = np.random.default_rng(seed)
         self._mean, self._sd = PRIOR_MEAN, PRIOR_SD
+        self._pockets, self._pocket_prior = pockets.candidates(space)
+        self._pocket_belief = self._pocket_prior
 
     def fit(self, observations: Sequence[Observation], effort: Effort = THOROUGH) -> Posterior:
         """The posterior given observations, none of which may be an error."""
@@ -62,14 +66,19 @@ class EdgeFitter:
         for count in [effort.shapes] * effort.rounds + [effort.final_shapes]:
             half = self._random.standard_normal((count // 2, len(PRIOR_MEAN)))
             noise = np.vstack([half, -half])
-            shapes = self._mean + self._sd * noise
+            smooth = self._mean + self._sd * noise
+            proposal = self._pocket_proposal(problem)
+            chosen = self._random.permutation(_spread_over(proposal, count, self._random.random()))
+            shapes = np.hstack([smooth, self._pockets[chosen]])
             means, covariances, evidence = problem.solve(shapes)
-            prior = -0.5 * np.square((shapes - PRIOR_MEAN) / PRIOR_SD).sum(axis=1)
-            log_weights = np.nan_to_num(evidence + prior + 0.5 * np.square(noise).sum(axis=1), nan=-1e30)
-            self._adapt(shapes, log_weights)
+            prior = np.log(self._pocket_prior[chosen]) - 0.5 * np.square((smooth - PRIOR_MEAN) / PRIOR_SD).sum(axis=1)
+            proposed = np.log(proposal[chosen]) - 0.5 * np.square(noise).sum(axis=1)
+            log_weights = np.nan_to_num(evidence + prior - proposed, nan=-1e30)
+            self._adapt(smooth, log_weights)
+            self._pocket_belief = np.bincount(chosen, softmax(log_weights), len(proposal))
 
         spaced = (np.arange(effort.draws) + 0.5) / effort.draws
-        picks = np.searchsorted(np.cumsum(softmax(log_weights)), spaced)
+        picks = _spread_over(softmax(log_weights), effort.draws, 0.5)
         weights = means[picks]
         for pick in np.unique(picks):
             noise = self._random.standard_normal((np.sum(picks == pick), means.shape[1]))
@@ -81,6 +90,14 @@ class EdgeFitter:
             weights=weights.round(STORED_DECIMALS),
             shapes=shapes[picks].round(STORED_DECIMALS),
         )
+
+    def _pocket_proposal(self, problem: "_Problem") -> Floats:
+        """Half of it is what the last round believed, and half what the bursts suggest under the usual width."""
+        usual = np.where(np.arange(len(PRIOR_MEAN)) == FLOOR, PRIOR_MEAN, self._mean)
+        usual[WIDTH] = min(usual[WIDTH], PRIOR_MEAN[WIDTH])
+        shapes = np.hstack([np.tile(usual, (len(self._pockets), 1)), self._pockets])
+        suggested = softmax(np.log(self._pocket_prior) + problem.rough_evidence(shapes))
+        return np.asarray(0.45 * (self._pocket_belief + suggested) + 0.1 * self._pocket_prior)
 
     def _adapt(self, shapes: Floats, log_weights: Floats) -> None:
         for power in 0.7 ** np.arange(40):
@@ -95,6 +112,11 @@ class EdgeFitter:
         self._sd = np.minimum(np.sqrt(trust * variance + (1 - trust) * self._sd**2), PRIOR_SD * PROPOSAL_INFLATION)
 
 
+def _spread_over(chances: Floats, count: int, offset: float) -> NDArray[np.intp]:
+    """`count` indices, each about as often as its chance says (systematic sampling)."""
+    return np.minimum(np.searchsorted(np.cumsum(chances), (np.arange(count) + offset) / count), len(chances) - 1)
+
+
 def held_out_risks(posterior: Posterior, observations: Sequence[Observation], *, folds: int = 5) -> Floats:
     """Each observation's risk under an edge fitted without its fold, with the full fit's shapes."""
     shapes = posterior.shapes[:: max(len(posterior.shapes) // 8, 1)]
@@ -105,7 +127,7 @@ def held_out_risks(posterior: Posterior, observations: Sequence[Observation], *,
         held = _Problem(posterior.space, [o for o, f in zip(observations, fold_of, strict=True) if f == fold])
         means, covariances, _ = known.solve(shapes)
         mean, variance = held.edges(means, covariances)
-        chance, _, _ = held.tilt(shapes, held.widths(shapes), mean + known.centre - held.centre, variance)
+        chance, _, _ = held.tilt(*held.floors_and_widths(shapes), mean + known.centre - held.centre, variance)
         risks[fold_of == fold] = np.where(held.signs > 0, chance, 1 - chance).mean(axis=0)
     return risks
 
@@ -124,17 +146,16 @@ class _Problem:
         self._log_rates = log_rates - self.centre
         self._sites = np.zeros((2, len(observations)))
 
-    def widths(self, shapes: Floats) -> Floats:
-        return self._basis.widths(shapes, self._settings)
+    def floors_and_widths(self, shapes: Floats) -> tuple[Floats, Floats]:
+        return self._basis.floors(shapes, self._settings), self._basis.widths(shapes, self._settings)
 
     def edges(self, means: Floats, covariances: Floats) -> tuple[Floats, Floats]:
         """The mean and variance of the edge at each observation."""
         variance = np.einsum("pnd,nd->pn", self._design @ covariances, self._design)
         return means @ self._design.T, np.maximum(variance, 1e-14)
 
-    def tilt(self, shapes: Floats, widths: Floats, mean: Floats, variance: Floats) -> tuple[Floats, Floats, Floats]:
+    def tilt(self, floor: Floats, widths: Floats, mean: Floats, variance: Floats) -> tuple[Floats, Floats, Floats]:
         """The chance of each outcome under a normal edge, and its log's two derivatives in the mean."""
-        floor = floors(shapes)
         chance = np.where(self.signs > 0, floor, SURVIVAL)
         first, second = np.zeros_like(chance), np.zeros_like(chance)
         for weight, scale in LINK:
@@ -147,17 +168,21 @@ class _Problem:
             second -= z * density / spread
         return chance, first / chance, second / chance - np.square(first / chance)
 
+    def rough_evidence(self, shapes: Floats) -> Floats:
+        """Each shape's log chance of the outcomes, each left out in turn, under the edge of the first shape."""
+        self._propagate(shapes[:1])
+        return np.asarray(np.log(self.tilt(*self.floors_and_widths(shapes), *self._cavity)[0]).sum(axis=1))
+
     def solve(self, shapes: Floats) -> tuple[Floats, Floats, Floats]:
         """For each shape: the weights' posterior mean and covariance, and the log evidence."""
-        if not self._sites.any():
-            self._propagate(np.median(shapes, axis=0, keepdims=True))
         size = max(GROUP_NUMBERS // self._design.size, 1)
         groups = [self._propagate(shapes[start : start + size]) for start in range(0, len(shapes), size)]
         means, covariances, evidence = (np.concatenate(parts) for parts in zip(*groups, strict=True))
         return means, covariances, evidence
 
     def _propagate(self, shapes: Floats) -> tuple[Floats, Floats, Floats]:
-        design, widths, prior_sd = self._design, self.widths(shapes), self._basis.prior_sd(shapes)
+        design, prior_sd = self._design, self._basis.prior_sd(shapes)
+        floor, widths = self.floors_and_widths(shapes)
         scaling = prior_sd[:, :, None] * prior_sd[:, None, :]
         precision, shift = (np.tile(site, (len(shapes), 1)) for site in self._sites)
         before = np.full_like(precision, np.inf)
@@ -169,7 +194,7 @@ class _Problem:
             mean, variance = self.edges(means, covariances)
             cavity_variance = 1 / np.maximum(1 / variance - precision, 1e-6)
             cavity_mean = cavity_variance * (mean / variance - shift)
-            chance, first, second = self.tilt(shapes, widths, cavity_mean, cavity_variance)
+            chance, first, second = self.tilt(floor, widths, cavity_mean, cavity_variance)
             if np.max(np.abs(mean - before) / np.sqrt(variance)) < SETTLED or sweep == MAX_SWEEPS - 1:
                 break
             before = mean
@@ -185,4 +210,5 @@ class _Problem:
         evidence = sites.sum(axis=1) + 0.5 * ((means * pull).sum(axis=1) - np.linalg.slogdet(system)[1])
         best = int(np.argmax(np.nan_to_num(evidence, nan=-np.inf)))
         self._sites = np.stack([precision[best], shift[best]])
+        self._cavity = cavity_mean[best], cavity_variance[best]
         return means, covariances, evidence

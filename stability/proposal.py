@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import ndtri
 from scipy.stats import qmc
 
+from stability.boundary import DEFAULT_RISK
 from stability.edge import Posterior
 from stability.exclusion import failing_batch_sizes
 from stability.inference import QUICK, EdgeFitter
@@ -18,6 +19,8 @@ from stability.space import Floats, Settings, Space
 # This share of bursts runs well below the edge. They show which safe settings learn best, and
 # whether some failures ignore the rate.
 BELOW_SHARE = 0.18
+# Where the chance that such failures make a slice unsafe lies between these two, more bursts go there to settle it.
+DOUBT, DOUBTFUL_BELOW_SHARE = (0.04, 0.97), 0.6
 # Those bursts lie between these distances below the edge, in natural logs: from a half to a hundredth of it.
 BELOW = (0.7, 4.6)
 # A burst tells most at the posterior's middle. This much of the posterior's spread keeps it exploring.
@@ -78,13 +81,15 @@ class Proposer:
         rates = self._space.learning_rate
         edges = self._posterior.log_edges([settings])[:, 0]
         middle = float(np.median(edges))
-        if point[0] < BELOW_SHARE:
+        doubt = float(np.mean(self._posterior.floors([settings]) > DEFAULT_RISK))
+        below_share = DOUBTFUL_BELOW_SHARE if DOUBT[0] < doubt < DOUBT[1] else BELOW_SHARE
+        if point[0] < below_share:
             top = min(middle - BELOW[0], math.log(rates.high))
             bottom = max(top - (BELOW[1] - BELOW[0]), math.log(rates.low))
-            return self._with_rate(settings, bottom + (top - bottom) * point[0] / BELOW_SHARE)
+            return self._with_rate(settings, bottom + (top - bottom) * point[0] / below_share)
         drawn = np.random.default_rng([self._seed, index]).choice(edges)
         width = float(np.median(self._posterior.widths([settings])))
-        scatter = ndtri(np.clip((point[0] - BELOW_SHARE) / (1 - BELOW_SHARE), 0.01, 0.99))
+        scatter = ndtri(np.clip((point[0] - below_share) / (1 - below_share), 0.01, 0.99))
         return self._with_rate(settings, middle + EXPLORATION * (drawn - middle) + width * (OFFSET + SCATTER * scatter))
 
     def _with_rate(self, settings: Settings, log_rate: float) -> Settings:

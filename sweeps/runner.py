@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import re
 import time
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
+
+import numpy as np
 
 from stability import Trace
 from stability.diagnosis import Diagnosis
@@ -16,6 +19,8 @@ from sweeps.config import Job
 from sweeps.environment import keras_home
 from sweeps.errors import InputError
 from sweeps.tasks import Burst, Diagnose, Failure, Inspect, Phase, Profile, Reply, Task
+
+NON_FINITE_WORDS = re.compile(r"\b(nans?|infs?|infinity|non-?finite|not finite)\b", re.IGNORECASE)
 
 
 class Trainer(Protocol):
@@ -77,7 +82,10 @@ class Runner:
                     reply = replace(reply, stream_position=trainer.position(task))
                     reply = replace(reply, trace=trainer.burst(task))
         except (Exception, SystemExit) as error:
-            reply = replace(reply, failure=failure_of(error))
+            if isinstance(task, Burst) and _reports_non_finite(error):
+                reply = replace(reply, trace=Trace(losses=np.array([np.nan])))
+            else:
+                reply = replace(reply, failure=failure_of(error))
         return replace(reply, seconds=time.perf_counter() - started)
 
     def _load(self) -> Trainer:
@@ -104,6 +112,11 @@ class Runner:
             from sweeps.training.trainer import KerasTrainer
 
             return KerasTrainer(function, self._job.config)
+
+
+def _reports_non_finite(error: BaseException) -> bool:
+    """Whether the workload's own guard, such as `check_numerics`, raised on meeting NaN. That is a measurement."""
+    return not isinstance(error, InputError) and bool(NON_FINITE_WORDS.search(str(error)))
 
 
 def failure_of(error: BaseException) -> Failure:

@@ -143,7 +143,8 @@ def annotate(session: Session, result: Result) -> Result:
         *plan.notes(result.boundary.space, result.profile),
         *failures.warnings(records, result),
     )
-    return replace(result, notes=notes)
+    contradiction = result.boundary.rate_free_failures()
+    return replace(result, notes=(contradiction, *notes) if contradiction else notes)
 
 
 def _too_large(session: Session) -> float:

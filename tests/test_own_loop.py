@@ -99,3 +99,19 @@ def test_a_batch_size_that_runs_out_of_memory_is_ruled_out_at_any_stage(tmp_path
     assert (result.recommend().batch_size, result.recommend().confirmed) == (fits_in_long_runs, True)
     assert "ran out of memory" in result.check(batch_size=128).reason
     assert not any(confirmation.failures for confirmation in result.confirmations)
+
+
+@pytest.mark.parametrize(
+    ("message", "outcome"), [("Loss is NaN", Outcome.NON_FINITE), ("Cholesky failed", Outcome.ERROR)]
+)
+def test_divergence_that_raises_is_never_called_safe(tmp_path, message, outcome):
+    def guarded(learning_rate, batch_size, seed, steps):
+        if learning_rate > 0.01 * batch_size:
+            raise ValueError(message)
+        yield from (1 / (1 + learning_rate * step + 1 / batch_size) for step in range(steps))
+
+    result = sweep_in_process(
+        guarded, tmp_path, bursts=64, confirm_seeds=0, space={"learning_rate": {"low": 1e-3, "high": 5}}
+    )
+    assert result.outcomes[outcome] > 10
+    assert not any(result.check(learning_rate=0.015 * size, batch_size=size).safe for size in (8, 32, 128))

@@ -28,7 +28,8 @@ def build():
     model.compile(keras.optimizers.SGD(0.01), "mse")
     return model, (data["x"], data["y"])
 
-result = sweeps.run(build, bursts=32, steps=30, confirm_seeds=1, workers=1, space={"batch_size": 32, "clip": None, "init_scale": 1})
+space = {"batch_size": 32, "clip": None, "init_scale": 1}
+result = sweeps.run(build, bursts=32, steps=30, confirm_seeds=1, workers=1, space=space)
 print(json.dumps([result.recommend().confirmed, result.check().safe, result.check(learning_rate=30).safe]))
 """
 PARTS = """

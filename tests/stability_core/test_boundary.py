@@ -52,6 +52,24 @@ def test_failures_that_ignore_the_rate_leave_nothing_safe():
     assert recommend(boundary, own=OWN) is None
 
 
+@pytest.mark.parametrize(
+    ("floor", "named"),
+    [
+        (lambda s: 0.3 * (s.clip is None), "clip off"),
+        (lambda s: 0.2 * (s.batch_size == 8), "batch_size 8"),
+        (lambda s: 1.0 * (s.init_scale > 2.5), "init_scale 2.3 to 4"),
+    ],
+    ids=["unclipped", "small batch", "large init"],
+)
+def test_failures_that_ignore_the_rate_in_one_pocket_make_only_that_pocket_unsafe(boundary, floor, named):
+    found = Boundary.fit(SPACE, known.simulate(seed=3, chance=lambda s: max(known.risk(s), floor(s))))
+    limits = found.max_safe_rates(SLICES)
+    assert [limit for limit, s in zip(limits, SLICES, strict=True) if floor(s) and limit] == []
+    assert sum(limit is not None for limit in limits) > len(SLICES) / 2
+    assert named in found.rate_free_failures()
+    assert boundary.rate_free_failures() is None
+
+
 def test_a_batch_size_that_fails_at_every_rate_is_ruled_out_with_its_neighbours():
     boundary = Boundary.fit(SPACE, known.simulate(chance=lambda s: 1 if s.batch_size == 8 else known.risk(s)))
     assert [exclusion.batch_size for exclusion in boundary.exclusions] == [8]
