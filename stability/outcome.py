@@ -19,6 +19,8 @@ MOVED_FAR = 0.5
 # A rise of the loss, on the same examples, that the jitter of a healthy run does not reach.
 ROSE_SLIGHTLY = 0.02
 ROSE_CLEARLY = 0.25
+# A fall of this many standard errors is real. Such a run sheds its random start, and is not dying.
+FALLING_NOISES = 3.0
 # Outputs whose spread is under this share of both its start and their size no longer depend on the input.
 DEAD_SPREAD = 0.003
 # A healthy model does about as well at inference as in training; one this many times worse is useless.
@@ -134,6 +136,14 @@ def _tail(losses: Floats, share: float) -> Floats:
     return losses[-math.ceil(len(losses) * share) :]
 
 
+def _still_falling(losses: Floats) -> bool:
+    """Whether the last quarter of the losses lies below the one before, by more than their noise."""
+    quarter = max(len(losses) // 4, 1)
+    before, last = losses[-2 * quarter : -quarter], losses[-quarter:]
+    noise = np.std(np.diff(losses[-2 * quarter :])) / math.sqrt(quarter)
+    return bool(before.mean() - last.mean() > max(FALLING_NOISES * noise, ROSE_SLIGHTLY * abs(last.mean())))
+
+
 def _non_finite(trace: Trace) -> bool:
     endless_skips = trace.skipped_steps >= len(trace.losses) or (
         trace.loss_scale is not None and trace.loss_scale <= SPENT_LOSS_SCALE
@@ -165,7 +175,7 @@ def _label_probed(trace: Trace, probe: Probe) -> Outcome:
         return Outcome.COLLAPSED
     # Learning a large target mean moves the weights too, but then the outputs spread and the loss falls.
     damaged = (
-        probe.final_spread < probe.start_spread
+        (probe.final_spread < probe.start_spread and not _still_falling(trace.losses))
         or above(probe.final_loss, probe.start_loss, 1 + ROSE_SLIGHTLY)
         or above(float(np.mean(trace.losses)) - probe.penalty, ordinary, 1 + ROSE_CLEARLY)
     )

@@ -42,12 +42,13 @@ LEARNING = np.linspace(2.3, 0.3, 100)
         (trace([2.3] * 100, moved=0.001, spreads=(0.1, 0.09)), Outcome.SLOW),
         (trace(np.linspace(90, 9, 100), moved=0.05, spreads=(50, 8)), Outcome.SLOW),
         (trace(np.linspace(12, 2.4, 100), moved=2), Outcome.SLOW),
+        (trace(np.linspace(6, 2.4, 100), moved=0.7, spreads=(2, 1)), Outcome.SLOW),
     ],
     ids=[
         "learns", "spike that recovers", "starts good and stays good", "NaN loss", "infinite gradient",
         "infinite statistic", "NaN at inference", "early skips", "endless skips", "explodes", "wrecked by large steps",
         "dead outputs", "loses what it knew", "useless at inference", "barely moves", "falls from a huge start",
-        "learns a large mean",
+        "learns a large mean", "sheds a random start",
     ],
 )  # fmt: skip
 def test_label(burst, outcome):
