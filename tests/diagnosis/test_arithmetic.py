@@ -188,5 +188,9 @@ def test_gradients_that_loss_scaling_brings_into_float16_are_no_fault():
 def test_moving_statistics_that_overflow_under_a_finite_loss_are_named():
     x, y = table()
     x[200, 1] = 1e20
-    finding = only(lambda: (net(LOGITS, layers.BatchNormalization(name="norm")), (x, y)), "non_finite_statistics")
+
+    def build():
+        return net(LOGITS, layers.Dense(4), layers.BatchNormalization(name="norm")), (x, y)
+
+    finding = only(build, "non_finite_statistics")
     assert (finding.rows, finding.layer) == ((200,), "norm") and finding.tensor.endswith("moving_variance")

@@ -135,6 +135,18 @@ def test_an_all_zero_one_hot_row_is_a_fault_unless_its_weight_is_zero():
     assert not diagnose(lambda: build(one_hot.sum(axis=1))).findings
 
 
+def test_an_all_zero_one_hot_row_that_has_no_gradient_is_a_warning():
+    x, y = table()
+    one_hot = np.eye(3, dtype="float32")[y]
+    one_hot[5] = 0
+    finding = only(
+        lambda: (net("categorical_focal_crossentropy", activation="softmax"), (x, one_hot)),
+        "empty_one_hot",
+        curable=True,
+    )
+    assert finding.rows == (5,)
+
+
 def test_one_hot_inside_the_loss_may_ignore_a_value_but_not_count_from_one():
     x, y = table()
 
@@ -158,23 +170,27 @@ def test_binary_targets_outside_0_to_1_are_a_fault_unless_their_weight_is_zero()
     assert not diagnose(lambda: build((y[:, 0] < 2).astype("float32"))).findings
 
 
-def test_an_id_beyond_an_embedding_is_named():
-    ids = np.random.default_rng(0).integers(0, 10, (256, 4))
-    ids[140, 1] = 10
-    finding = only(
-        lambda: (net(LOGITS, layers.Embedding(10, 2, name="words"), layers.Flatten()), (ids, ids[:, 0] % 3)),
-        "index_out_of_range",
-    )
-    assert (finding.rows, finding.layer) == ((140,), "words")
+@pytest.mark.parametrize("xla", [False, True])
+def test_an_id_beyond_an_embedding_is_named_also_where_xla_hides_it(xla):
+    ids = np.random.default_rng(0).integers(0, 10, (1024, 4))
+    ids[1000, 1] = 10
+
+    def build():
+        model = net(LOGITS, layers.Embedding(10, 2, name="words"), layers.Flatten(), jit_compile=xla)
+        return model, (ids, ids[:, 0] % 3), {"shuffle": False}
+
+    finding = only(build, "index_out_of_range", space={"batch_size": 32})
+    assert (finding.rows, finding.layer) == ((1000,), None if xla else "words")
 
 
-def test_a_shuffled_dataset_names_the_row_of_its_source():
+def test_a_shuffled_and_repeated_dataset_names_the_row_of_its_source():
     x, y = table(600)
     x[431, 0] = np.inf
-    finding = only(
-        lambda: (net(), tf.data.Dataset.from_tensor_slices((x, y)).shuffle(600).batch(32)), "non_finite_input"
-    )
-    assert finding.rows == (431,)
+
+    def build():
+        return net(), tf.data.Dataset.from_tensor_slices((x, y)).shuffle(600).repeat(3).batch(32)
+
+    assert only(build, "non_finite_input").rows == (431,)
 
 
 @pytest.mark.parametrize("bad", [[5, 6], [300, 555]])

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from stability.diagnosis import Code, Diagnosis, Finding
 from sweeps.config import Config
+from sweeps.errors import InputError
 from sweeps.tasks import Diagnose
 from sweeps.training.built import Build, Built, build_workload
 from sweeps.training.checks.examination import Examination
@@ -45,36 +46,39 @@ def _diagnose(build: Build, swept: Built, config: Config, task: Diagnose) -> Dia
         return Examination(built, swept, config, task).run()
 
     started = time.monotonic()
-    with _shuffles(act=True) as shuffled:
+    with _reordering(act=True) as reordered:
         diagnosis = examine(task)
     if not isinstance(swept.source, StreamSource) or not any(finding.rows for finding in diagnosis.findings):
         return diagnosis
-    counting = "Rows are counted in the order in which the stream gives them."
-    if shuffled:
-        # A row's place in a shuffled stream is of no use to anyone, so the faults are sought again without shuffling.
+    counting = "Rows are counted in the order in which the stream gave them."
+    if reordered:
+        # A place in a shuffled or repeated stream is of no use to anyone, so the faults are sought again in the source.
         seconds = max(task.seconds - (time.monotonic() - started), SECOND_ROUND_SHARE * task.seconds)
-        with _shuffles(act=False):
+        with _reordering(act=False), contextlib.suppress(InputError):  # the stream may be empty without `repeat`
             in_order = examine(replace(task, seconds=seconds))
-        if [(f.code, f.curable) for f in in_order.findings] == [(f.code, f.curable) for f in diagnosis.findings]:
-            diagnosis, counting = in_order, "Rows and steps are counted with `Dataset.shuffle` switched off."
-        else:
-            counting = "Rows are counted in the shuffled order of this one pass."
+            if [(f.code, f.curable) for f in in_order.findings] == [(f.code, f.curable) for f in diagnosis.findings]:
+                diagnosis, counting = in_order, "Rows and steps are counted without `shuffle` and `repeat`."
     return replace(diagnosis, coverage=f"{diagnosis.coverage} {counting}")
 
 
 @contextlib.contextmanager
-def _shuffles(*, act: bool) -> Iterator[list[bool]]:
-    """Note each call of `Dataset.shuffle`, and let it act or not."""
-    calls: list[bool] = []
-    original = tf.data.Dataset.shuffle
+def _reordering(*, act: bool) -> Iterator[list[str]]:
+    """Note each call of `Dataset.shuffle` and `Dataset.repeat`, and let it act or not."""
+    calls: list[str] = []
+    originals = {name: getattr(tf.data.Dataset, name) for name in ("shuffle", "repeat")}
 
-    @wraps(original)
-    def shuffle(dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> tf.data.Dataset:
-        calls.append(act)
-        return original(dataset, *args, **kwargs) if act else dataset
+    def watched(name: str) -> Any:
+        @wraps(originals[name])
+        def method(dataset: tf.data.Dataset, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+            calls.append(name)
+            return originals[name](dataset, *args, **kwargs) if act else dataset
 
-    tf.data.Dataset.shuffle = shuffle
+        return method
+
+    for name in originals:
+        setattr(tf.data.Dataset, name, watched(name))
     try:
         yield calls
     finally:
-        tf.data.Dataset.shuffle = original
+        for name, original in originals.items():
+            setattr(tf.data.Dataset, name, original)

@@ -161,7 +161,9 @@ class Examination:
         failed = [taken for taken in control.failed if known.isdisjoint(taken.piece.rows.tolist())]
         swept = self._config.space.init_scale or DEFAULT_INIT_SCALES
         smaller = sorted({scale for scale in (DEFAULT_INIT_SCALES.low, swept.low) if scale < 1}, reverse=True)
-        explained = explain_failures(control, failed, init_scales=smaller, deadline=self._deadline(1.0))
+        explained = explain_failures(
+            control, failed, init_scales=smaller, extreme=self._values.extreme_rows, deadline=self._deadline(1.0)
+        )
         for one in explained:
             self._findings.append(one.finding)
             if one.failing_size == 1:

@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
@@ -14,7 +14,7 @@ from stability.space import show
 from sweeps.training.checks import graphs
 from sweeps.training.checks.causes import Cause, cause_of
 from sweeps.training.checks.control import Control, Taken
-from sweeps.training.checks.labels import label_finding
+from sweeps.training.checks.labels import index_finding, label_finding
 from sweeps.training.checks.origin import Origin, find_origin
 from sweeps.training.checks.step import Step
 
@@ -32,7 +32,12 @@ class Explained:
 
 
 def explain_failures(
-    control: Control, failed: Sequence[Taken], *, init_scales: Sequence[float], deadline: float
+    control: Control,
+    failed: Sequence[Taken],
+    *,
+    init_scales: Sequence[float],
+    extreme: Collection[int],
+    deadline: float,
 ) -> list[Explained]:
     """One finding for each operation that fails. Past the deadline, only the first failure is looked into."""
     groups: dict[tuple[str, str | None, str | None], list[tuple[Taken, Finding, list[int]]]] = defaultdict(list)
@@ -54,6 +59,8 @@ def explain_failures(
         small = not rows and size < control.largest
         if not control.passed and len(rows) == sum(len(taken.piece) for taken in steps):
             rows, blame = [], "It happens on every row that was tried."
+        elif not control.passed and not rows and control.steps > 1:
+            blame = "It happens on every batch that was tried."
         elif rows:
             blame = f"It is caused by {name_rows(rows)}" + (", and perhaps more." if control.finished else ".")
         elif small:
@@ -62,7 +69,9 @@ def explain_failures(
         else:
             rows = list(steps[0].piece.rows)
             blame = f"No row causes it alone; it takes a whole batch such as {name_rows(rows)}."
-        scale = None if small or steps[0].reading.error else control.cured_by_init(steps, init_scales)
+        # A smaller init only postpones the overflow of an extreme value, because weights grow.
+        postponed = finding.code == Code.NON_FINITE_STATISTICS or any(row in extreme for row in rows)
+        scale = None if small or postponed or steps[0].reading.error else control.cured_by_init(steps, init_scales)
         if scale:
             blame += f" At init_scale {show(scale)} those steps are finite."
         elif not small and math.isfinite(steps[0].reading.loss) and not math.isfinite(steps[0].reading.norm):
@@ -100,7 +109,9 @@ def describe(step: Step, taken: Taken) -> Finding:
     direction = "backward" if backward else "forward"
     evidence = f"{at}, the loss is {reading.loss:.4g} and the gradient norm is {reading.norm:.4g}."
     where = ""
-    if origin:
+    if origin and origin.op.name.startswith(graphs.OWN_SCOPE):
+        origin = None  # every gradient is finite, and only its square is not
+    elif origin:
         where = f"in layer {layer}" if layer else "in the loss" if "loss" in origin.op.name else "outside the layers"
         line = graphs.users_line(origin.op)
         evidence += f" The first non-finite value arises in the {direction} pass of {origin.op.type}, {where}"
@@ -149,12 +160,7 @@ def _raised(step: Step, error: tf.errors.OpError, said: str) -> Finding:
     if found := LABEL_ERROR.search(error.message):
         finding = label_finding([float(found[1])], lowest=0, classes=int(found[2]), where="")
     elif found := INDEX_ERROR.search(error.message):
-        finding = Finding(
-            code=Code.INDEX_OUT_OF_RANGE,
-            message=f"Index {found[1]} is looked up in a table of {found[2]} entries.",
-            remedy="Make the table larger (an Embedding's `input_dim` is the highest id plus 1), or map unknown ids.",
-            curable=False,
-        )
+        finding = index_finding(float(found[1]), entries=int(found[2]), where="")
     else:
         finding = Finding(
             code=Code.STEP_RAISES,

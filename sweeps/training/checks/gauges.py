@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import keras
@@ -58,6 +59,11 @@ class LossCall:
     @property
     def is_binary(self) -> bool:
         return self.is_entropy and self.formula.startswith("binary") and self.loss.reduction not in (None, "none")
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether sample weights or a padding mask may take some targets out."""
+        return self.weights is not None or bool(vars(internals.with_mask_of(self.outputs, SimpleNamespace())))
 
     @property
     def from_logits(self) -> bool:

@@ -133,4 +133,5 @@ def plain_error(error: Exception) -> str:
     if "Detected at node" in text:
         text = re.split(r"\n\n(?=\S)", text.partition("\t [[")[0].strip())[-1]
     text = re.sub(r"\{\{function_node .*?\}\}|\[\[.*?\]\]|\[Op:.*|\x1b\[\d+m", "", text.partition("Traceback (")[0])
+    text = re.sub(r"Error in user-defined function .*? Iterator::\S+ ", "", text)
     return f"{type(error).__name__}: {' '.join(text.split())[:MAX_ERROR_LENGTH]}"

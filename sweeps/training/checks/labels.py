@@ -34,7 +34,21 @@ class Use(Enum):
     CLASS_INDEX = auto()
     MADE_ONE_HOT = auto()
     ONE_HOT = auto()
+    PROBABILITIES = auto()  # one-hot rows that multiply the logs of probabilities
     BINARY = auto()
+    TABLE_INDEX = auto()
+
+
+ROWS_OF_CLASSES = (Use.ONE_HOT, Use.PROBABILITIES)
+
+
+def index_finding(index: float, *, entries: int, where: str) -> Finding:
+    return Finding(
+        code=Code.INDEX_OUT_OF_RANGE,
+        message=f"Index {index:.0f}{where} is looked up in a table of {entries} entries.",
+        remedy="Make the table larger (an Embedding's `input_dim` is the highest id plus 1), or map unknown ids.",
+        curable=False,
+    )
 
 
 def label_finding(outside: Collection[float], *, lowest: float, classes: int, where: str) -> Finding:
@@ -95,17 +109,18 @@ class Tap:
         self.highest = float(np.fmax(self.highest, np.fmax.reduce(labels, axis=None)))
         if not (wrong := self._wrong(labels)).any():
             return
-        if self.use is not Use.ONE_HOT and len(self.outside) < KEPT_VALUES:
+        if self.use not in ROWS_OF_CLASSES and len(self.outside) < KEPT_VALUES:
             values = np.unique(labels[wrong])
             self.outside.update(values[:KEPT_VALUES].tolist(), values[-1:].tolist())
         self.flagged.add(piece, self._rows_of(piece, wrong))
 
     def _wrong(self, labels: Any) -> Any:
-        if self.use is Use.ONE_HOT:
+        if self.use in ROWS_OF_CLASSES:
             return ~labels.any(axis=-1)
         if self.use is Use.BINARY:
             return np.isfinite(labels) & ((labels < -BINARY_TOLERANCE) | (labels > 1 + BINARY_TOLERANCE))
-        return (labels < 0) | (labels >= self.classes)
+        lowest = -self.classes if self.use is Use.TABLE_INDEX else 0  # Keras counts a negative id from the end
+        return (labels < lowest) | (labels >= self.classes)
 
     def _rows_of(self, piece: Piece, wrong: Any) -> Any:
         """Labels are usually laid out row after row. Where single rows disagree with that, each is tried."""
@@ -135,7 +150,26 @@ def _places(step: Step) -> Iterator[tuple[Use, Any, int | None]]:
             yield use, op.inputs[1], next((width for width in widths if width), None)
         elif op.type == "OneHot" and op in learning and targets.intersection(graphs.value_sources(op.inputs[0])):
             yield Use.MADE_ONE_HOT, op.inputs[0], tf.get_static_value(op.inputs[1])
-    yield from ((Use.BINARY, call.targets, 2) for call in traced.calls if call.is_binary)
+        elif op.type == "GatherV2" and _is_table_lookup(op):
+            yield Use.TABLE_INDEX, _given_ids(op.inputs[1]), op.inputs[0].shape[0]
+    fused = any(op.type == DENSE_ENTROPY for op in traced.ops)
+    for call in traced.calls:
+        if call.is_binary:
+            yield Use.BINARY, call.targets, 2
+        elif call.is_entropy and call.formula.startswith("categorical") and not (fused or call.is_weighted):
+            yield Use.PROBABILITIES, call.targets, call.outputs.shape[-1]
+
+
+def _is_table_lookup(op: Any) -> bool:
+    from_weights = graphs.producer(op.inputs[0]).type == "ReadVariableOp" and not graphs.is_backward(op)
+    return bool(from_weights and tf.get_static_value(op.inputs[2]) == 0 and not op.get_attr("batch_dims"))
+
+
+def _given_ids(ids: Any) -> Any:
+    """The ids before Keras's `where(ids < 0, ids + entries, ids)`, which reads the table's shape."""
+    op = ids.op
+    wrapped = op.type == "SelectV2" and op.inputs[0].op.type == "Less" and op.inputs[1].op.type == "AddV2"
+    return op.inputs[2] if wrapped else ids
 
 
 class LabelScan:
@@ -158,14 +192,22 @@ class LabelScan:
         for tap in taps:
             if tap.use is Use.BINARY and _acts(control, tap, Kind.STRAY_TARGET_EFFECT):
                 found.append((tap, _binary_finding(tap)))
+            elif tap.use is Use.TABLE_INDEX:
+                worst = max(tap.outside, key=abs)
+                found.append((tap, index_finding(worst, entries=tap.classes, where=f", in {tap.flagged},")))
+            elif tap.use is Use.PROBABILITIES:
+                evidence = "Such a target adds nothing to the loss, so the model does not learn from it."
+                found.append((tap, replace(_empty_finding(tap), evidence=evidence, curable=True)))
             elif tap.use is Use.CLASS_INDEX or (tap.use is Use.MADE_ONE_HOT and (empty or _miscounted(tap))):
                 where = f", in {tap.flagged},"
                 found.append((tap, label_finding(tap.outside, lowest=tap.lowest, classes=tap.classes, where=where)))
         confirmed: dict[str, Confirmed] = {}
         for tap, finding in found or [(tap, _empty_finding(tap)) for tap in empty]:
-            seen = f"The labels that reach the loss run from {tap.lowest:g} to {tap.highest:g}."
+            seen = (
+                f"The {'ids' if tap.use is Use.TABLE_INDEX else 'labels'} run from {tap.lowest:g} to {tap.highest:g}."
+            )
             finding = replace(finding, evidence=finding.evidence or seen, rows=kept_rows(tap.flagged.rows))
-            confirmed[finding.message] = Confirmed(finding=finding, rows=tap.flagged.rows)
+            confirmed[finding.message] = Confirmed(finding=finding, rows=() if finding.curable else tap.flagged.rows)
         return list(confirmed.values())
 
 

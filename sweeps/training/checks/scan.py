@@ -78,7 +78,7 @@ class ArrayScan:
         peaks = peaks[np.isfinite(peaks) & (peaks > 0)]
         self._usual = float(np.median(peaks)) if len(peaks) else 1.0
         self._limit = min(max(self._usual, 1.0) * EXTREME_FACTOR, largest)
-        self._broken, self._extreme = Flagged(batch_size), Flagged(batch_size)
+        self._broken, self.extreme = Flagged(batch_size), Flagged(batch_size)
         self._first, self._peak = "", 0.0
 
     def add(self, piece: Piece, array: Any) -> None:
@@ -92,7 +92,7 @@ class ArrayScan:
             index = ", ".join(map(str, (piece.rows[place], *inside)))
             self._first = f"{self.name}[{index}] is {array[(place, *inside)]}."
         self._broken.add(piece, broken)
-        self._extreme.add(piece, (peaks > self._limit) & ~broken)
+        self.extreme.add(piece, (peaks > self._limit) & ~broken)
         self._peak = max(self._peak, float(peaks[~broken].max(initial=0)))
 
     def findings(self, control: Control) -> Iterator[Confirmed]:
@@ -108,19 +108,19 @@ class ArrayScan:
                 rows=kept_rows(self._broken.rows),
             )
             yield Confirmed(finding=finding, rows=self._broken.rows)
-        readings = [control.try_row(*witness).reading for witness in self._extreme.witnesses]
+        readings = [control.try_row(*witness).reading for witness in self.extreme.witnesses]
         norms = [reading.norm for reading in readings if not reading.failed]
         usual = np.median([taken.reading.norm for taken in control.passed]) if control.passed else np.inf
         if norms and max(norms) > HARM_FACTOR * usual > 0:
             finding = Finding(
                 code=Code.EXTREME_VALUE,
-                message=f"`{self.name}` reaches {self._peak:.3g} in {self._extreme}, "
+                message=f"`{self.name}` reaches {self._peak:.3g} in {self.extreme}, "
                 f"where a usual row reaches {self._usual:.3g}.",
                 evidence=f"A batch with such a row has a gradient norm of {max(norms):.3g}, against {usual:.3g}.",
                 remedy="If it stands for a missing value, fill it in; otherwise clip it or take its log. "
                 "Until then clip the gradients, because a short burst may never meet such a row.",
                 curable=True,
-                rows=kept_rows(self._extreme.rows),
+                rows=kept_rows(self.extreme.rows),
             )
             yield Confirmed(finding=finding, rows=())
 
@@ -141,6 +141,10 @@ class ValueScan:
         arrays = batches.leaves(piece.batch)
         for index, scan in self._scans.items():
             scan.add(piece, arrays[index])
+
+    @property
+    def extreme_rows(self) -> set[int]:
+        return {row for scan in self._scans.values() for row in scan.extreme.rows}
 
     def findings(self, control: Control) -> list[Confirmed]:
         return [confirmed for scan in self._scans.values() for confirmed in scan.findings(control)]
