@@ -120,10 +120,16 @@ def keras_lines(result: Result, recommendation: Recommendation) -> list[str]:
         if profile.rows
         else f"model.fit(data)  # batched by {settings.batch_size}"
     )
+    indices = [weight.index for weight in profile.scaled] if settings.init_scale != 1 else []
+    create = [
+        f"if len(model.weights) <= {max(indices, default=0)}:  # a model without an input shape has no weights yet",
+        f"    model.predict({'x' if profile.rows else 'data'}, steps=1, verbose=0)",
+    ] * bool(indices)
     if profile.scheduled:
         return [
             "import stability, sweeps",
             f"settings = stability.{settings!r}",
+            *create,
             f"sweeps.apply(model, {str(result.folder)!r}, settings=settings)",
             fit,
         ]
@@ -138,8 +144,8 @@ def keras_lines(result: Result, recommendation: Recommendation) -> list[str]:
         lines.append(f"{clipping.replace(', ', ' = ')} = None")
     if settings.clip is not None:
         lines.append(f"optimizer.{CLIP_ATTRIBUTES[profile.clip_mode]} = {settings.clip!r}")
-    if settings.init_scale != 1:
-        lines.append(f"for i in {[weight.index for weight in profile.scaled]}:  # the randomly drawn weights")
+    if indices:
+        lines += [*create, f"for i in {indices}:  # the randomly drawn weights"]
         lines.append(f"    model.weights[i].assign(model.weights[i] * {settings.init_scale!r})")
     return [*lines, fit]
 
@@ -154,7 +160,7 @@ def _swept(result: Result) -> str:
 def _edge(result: Result) -> str:
     boundary, rates = result.boundary, result.boundary.space.learning_rate
     if not boundary.diverged:
-        return f"No burst diverged, so no edge was found at learning rates {rates}."
+        return f"No burst diverged, so no edge was found at learning rates {rates}. Higher rates were not tried."
     if boundary.diverged == boundary.bursts:
         return f"Every burst diverged, so no edge was found at learning rates {rates}."
     if rates.pinned:

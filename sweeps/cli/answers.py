@@ -114,6 +114,7 @@ def replay(
             if again.exact
             else f"The losses differ from the recorded burst's, which was {again.recorded.outcome}."
         )
+        same = record.failure.message if record.failure else same
         print_sections(
             [
                 Section(f"Burst {burst}", str(record.burst.settings)),

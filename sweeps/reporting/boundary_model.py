@@ -43,6 +43,7 @@ class BoundaryModel:
 
     def _settings(self, row: Mapping[str, Any]) -> Settings:
         given: dict[str, Any] = {name: row[name] for name in SETTING_NAMES if not pd.isna(row.get(name))}
+        given.setdefault("learning_rate", math.nan)
         for name, value in given.items():
             if not 0 < value < math.inf:
                 raise MlflowException.invalid_parameter_value(f"{name}: expected a finite number above 0, got {value}.")

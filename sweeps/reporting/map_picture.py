@@ -96,6 +96,7 @@ def _legend(atlas: Atlas) -> list[Any]:
         Patch(facecolor=palette.UNSURE, edgecolor=palette.UNKNOWN, label="not shown to be safe"),
         Patch(facecolor=palette.SAFE, label="safe"),
         Patch(facecolor="none", edgecolor=palette.HATCH, hatch="///", linewidth=0, label="too slow"),
+        Patch(facecolor=palette.UNKNOWN, label="not swept"),
         *(edge if any(column.edge for column in columns) else []),
         *(Line2D([], [], label=names[mark.kind], **_mark_style(mark.kind)) for mark in atlas.marks),
         *(

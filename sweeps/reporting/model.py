@@ -11,7 +11,7 @@ from pathlib import Path
 import mlflow.pyfunc
 import pandas as pd
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModelOutput, Run
+from mlflow.entities import LoggedModel, LoggedModelOutput, Run
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
@@ -62,7 +62,7 @@ def log_boundary(client: MlflowClient, run: Run, result: Result, *, register_as:
     if all(output.model_id != model.model_id for output in (run.outputs.model_outputs if run.outputs else [])):
         client.log_outputs(run_id, [LoggedModelOutput(model.model_id, step=0)])
     if register_as:
-        _register(client, register_as, run_id, model.model_id, fit)
+        _register(client, register_as, run_id, model, fit)
 
 
 def _save(staging: Path, stored: str, result: Result, description: Model) -> Path:
@@ -86,11 +86,12 @@ def _save(staging: Path, stored: str, result: Result, description: Model) -> Pat
     return staging / "model"
 
 
-def _register(client: MlflowClient, name: str, run_id: str, model_id: str, fit: str) -> None:
+def _register(client: MlflowClient, name: str, run_id: str, model: LoggedModel, fit: str) -> None:
     try:
         client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
     if all(version.name != name for version in client.search_model_versions(f"tags.`{FIT_TAG}` = '{fit}'")):
-        client.create_model_version(name, f"models:/{model_id}", run_id, {FIT_TAG: fit}, model_id=model_id)
+        # A `models:/` source would be looked up in MLflow's default store, not in the client's.
+        client.create_model_version(name, model.artifact_location, run_id, {FIT_TAG: fit}, model_id=model.model_id)

@@ -47,17 +47,16 @@ def curves_picture(panels: Sequence[CurvePanel]) -> bytes:
 @styled()
 def effects_picture(effects: Sequence[Effect]) -> bytes:
     height = 1.2 + 0.38 * len(effects)
-    figure = Figure(figsize=(7, height))
+    figure = Figure(figsize=(7.6, height))
     axes = figure.add_axes((0.47, 0.6 / height, 0.49, 1 - 1.05 / height))
-    reach = 2 ** math.ceil(math.log2(max(2, *(max(e.high, 1 / e.low) for e in effects))))
-    scale = LogScale(1 / reach, reach)
+    scale = LogScale(min(0.5, *(e.low / 1.3 for e in effects)), max(2, *(e.high * 1.3 for e in effects)))
     rows = [1 - (index + 0.5) / len(effects) for index in range(len(effects))]
     for y, effect in zip(rows, effects, strict=True):
         colour = BLUE if effect.clear else GREY
         axes.plot([scale(effect.low), scale(effect.high)], [y, y], color=colour, linewidth=2)
         axes.plot([scale(effect.factor)], [y], "o", color=colour, markerfacecolor=colour if effect.clear else "white")
-    axes.axvline(0.5, color=palette.INK, linewidth=0.8)
-    across = [(position, f"\N{MULTIPLICATION SIGN}{scale.value_at(position):.2g}") for position in np.linspace(0, 1, 5)]
+    axes.axvline(scale(1), color=palette.INK, linewidth=0.8)
+    across = [(position, f"\N{MULTIPLICATION SIGN}{label}") for position, label in scale.ticks()]
     unit_axes(axes, across=across, up=[(y, effect.change) for y, effect in zip(rows, effects, strict=True)])
     axes.set_xlabel("factor on the edge's rate, with its 90% interval")
     figure.text(0.015, 1 - 0.3 / height, "How far each setting moves the edge", fontweight="bold")

@@ -24,6 +24,8 @@ REPORT = "report.html"
 PICTURES = ("stability_map.png", "loss_curves.png", "effects.png", "calibration.png", "diagnosis.png")
 MAP, CURVES, EFFECTS, CALIBRATION, DIAGNOSIS = PICTURES
 LISTED_ERRORS = 5
+# The characters of a sweep's name that fit in a picture's title.
+TITLE_NAME = 32
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("sweeps.reporting", "page"),
@@ -93,7 +95,8 @@ def notebook_view(result: Result) -> str:
 
 
 def _map(result: Result, atlas: Atlas) -> bytes:
-    name = " ".join(result.name.split())[:40]
+    name = " ".join(result.name.split())
+    name = name if len(name) <= TITLE_NAME else f"{name[: TITLE_NAME - 3]}..."
     return map_picture(atlas, f"{name}: where training diverges within {result.steps:,} steps")
 
 

@@ -10,7 +10,7 @@ from sweeps.reporting.zones import RISK_LEVELS, Zones, zones_of
 from sweeps.result import Result
 
 SLOW, SAFE, RISKY, DIVERGES, YOURS, RECOMMENDED = ".", "=", "~", "x", "Y", "R"
-MEANINGS = {SLOW: "too slow", SAFE: "safe", RISKY: "not safe", DIVERGES: "mostly diverges"}
+MEANINGS = {SLOW: "too slow", SAFE: "safe", RISKY: "not safe", DIVERGES: "diverges"}
 MIN_CELLS, MAX_CELLS = 24, 60
 
 Paint = Callable[[str], str]

@@ -1,0 +1,18 @@
+"""The quadratic loop, with a loss that can overflow, and a crash on some seeds whose message is markup."""
+
+import math
+
+from tests.workloads import quadratic
+
+MESSAGE = "=HYPERLINK(1) </script><b id='injected'>bold</b>"
+
+
+class Crash(Exception):
+    pass
+
+
+def train(settings, seed, steps):
+    if seed % 19 == 3 and steps == 100:
+        raise Crash(MESSAGE)
+    for loss, norm in quadratic.train(settings, seed, steps):
+        yield (loss, norm) if loss < 1e30 else (math.inf, math.inf)
