@@ -106,6 +106,10 @@ def describe_recommendation(
         )
     else:
         sure += "No longer run has confirmed these settings, and nothing is promised past that many steps."
+    # The edge is quoted at the user's own settings, where the recommended rate may well be unsafe.
+    if replace(result.reference, learning_rate=recommendation.learning_rate) != recommendation.settings:
+        limit = show(round_down(recommendation.max_safe_learning_rate))
+        sure = f"With this batch_size, init_scale and clip, rates up to {limit} are safe. {sure}"
     sections = [Section("Use", str(recommendation.settings)), Section("How sure", sure)]
     if not result.profile.own_loop:
         sections.append(Section("Paste", "\n".join(keras_lines(result, recommendation)), code=True))
@@ -173,7 +177,7 @@ def _edge(result: Result) -> str:
     verdict = boundary.check(at)
     where = f"At batch_size {at.batch_size}, init_scale {show(at.init_scale)} and clip {show(at.clip)}"
     limit = verdict.max_safe_learning_rate
-    safe = f"Rates up to {show(round_down(limit))} are safe." if limit else "No swept rate is safe there."
+    safe = f"Rates up to {show(round_down(limit))} are safe there." if limit else "No swept rate is safe there."
     if (edge := verdict.edge) is None:
         return f"{where}, no edge lies within learning rates {rates}. {safe}"
     return f"{where}, {describe_edge(edge)}. {safe}"

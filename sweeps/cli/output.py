@@ -15,6 +15,7 @@ import typer
 
 from stability import Recommendation
 from sweeps.errors import IncurableError, SweepError
+from sweeps.folders import REPORT
 from sweeps.reporting import terminal
 from sweeps.result import Result
 from sweeps.summary import MAX_WIDTH, TITLE_WIDTH, Section, laid_out, recommendation_values, summary
@@ -59,10 +60,10 @@ def print_summary(result: Result, *, problems: Iterable[str] = ()) -> None:
     # A path stays on one line, to be copied.
     folder = result.folder.relative_to(Path.cwd()) if result.folder.is_relative_to(Path.cwd()) else result.folder
     typer.echo(f"{'Saved'.ljust(TITLE_WIDTH)}{folder}")
-    ways = ["open report.html there"] * (result.folder / "report.html").is_file()
+    ways = [f"open {REPORT} there"] * (result.folder / REPORT).is_file()
     ways += [f"run: stability ui {shlex.quote(str(folder))}"] * bool(result.mlflow_run_id)
     if ways:
-        typer.echo(f"{'Review'.ljust(TITLE_WIDTH)}To see the maps, {', or '.join(ways)}")
+        typer.echo(f"{'Review'.ljust(TITLE_WIDTH)}For the maps, {', or '.join(ways)}")
 
 
 def _width() -> int:

@@ -11,10 +11,11 @@ import typer
 from sweeps import folders
 from sweeps.cli import options
 from sweeps.cli.output import print_json
+from sweeps.credentials import public_uri
 from sweeps.errors import InputError, SweepError
+from sweeps.reporting.store import SQLITE
 
 app = typer.Typer()
-SQLITE = "sqlite:///"
 # Without this MLflow opens with its menus for language-model applications.
 TRAINING_VIEW = "workflowType=machine_learning"
 
@@ -46,7 +47,7 @@ def ui(
 
 
 def _store(folder: Path, link: dict[str, str]) -> str:
-    report = folder / "report.html"
+    report = folder / folders.REPORT
     instead = f" Its report needs no server: {report}" if report.is_file() else ""
     if not link.keys() >= {"run_id", "experiment_id", "tracking_uri"}:
         raise InputError(f"The sweep in {folder} has no MLflow run yet. `stability resume` uploads it.{instead}")
@@ -56,12 +57,13 @@ def _store(folder: Path, link: dict[str, str]) -> str:
     if store.startswith((SQLITE, "http:", "https:")):
         return store
     # A database's password is never stored with the sweep.
-    return os.environ.get("MLFLOW_TRACKING_URI") or store
+    named = os.environ.get("MLFLOW_TRACKING_URI", "")
+    return named if public_uri(named) == store else store
 
 
 def _print_addresses(server: str, link: dict[str, str], *, as_json: bool) -> None:
     page = f"{server}/#/experiments/{link['experiment_id']}/runs/{link['run_id']}"
-    run, report = f"{page}?{TRAINING_VIEW}", f"{page}/artifacts/report.html?{TRAINING_VIEW}"
+    run, report = f"{page}?{TRAINING_VIEW}", f"{page}/artifacts/{folders.REPORT}?{TRAINING_VIEW}"
     if as_json:
         print_json({"url": run, "report_url": report, "mlflow_run_id": link["run_id"]})
     else:

@@ -19,11 +19,12 @@ from stability import Recommendation
 from stability.space import SETTING_NAMES
 from sweeps import table
 from sweeps.config import Config
+from sweeps.folders import REPORT
 from sweeps.ledger import Ledger, Record
 from sweeps.reporting.children import log_children
 from sweeps.reporting.model import MODEL_NAME, log_boundary
 from sweeps.reporting.provenance import provenance
-from sweeps.reporting.report import PICTURES, REPORT, write_report
+from sweeps.reporting.report import PICTURES, write_report
 from sweeps.result import FILE_NAME, Result
 from sweeps.summary import headline, recommendation_values, summary
 

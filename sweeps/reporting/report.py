@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from sweeps import folders, ledger
+from sweeps.folders import REPORT
 from sweeps.reporting import palette, pictures
 from sweeps.reporting.atlas import NEAR, Atlas, atlas_of
 from sweeps.reporting.curves import curve_panels
@@ -20,7 +21,6 @@ from sweeps.result import Result
 from sweeps.summary import headline, summary
 from sweeps.tasks import Phase
 
-REPORT = "report.html"
 PICTURES = ("stability_map.png", "loss_curves.png", "effects.png", "calibration.png", "diagnosis.png")
 MAP, CURVES, EFFECTS, CALIBRATION, DIAGNOSIS = PICTURES
 LISTED_ERRORS = 5

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from sweeps.credentials import scrub
 from sweeps.environment import ONE_THREAD, child_environment
 from sweeps.errors import InputError, SweepError
 
@@ -47,7 +48,7 @@ def mlflow_server(store: str, *, port: int | None = None) -> Iterator[tuple[str,
             deadline = time.monotonic() + START_SECONDS
             while not _answers(port):
                 if server.poll() is not None or time.monotonic() > deadline:
-                    last = Path(log.name).read_text(errors="replace").replace(store, "STORE").splitlines()[-LOG_LINES:]
+                    last = scrub(Path(log.name).read_text(errors="replace")).splitlines()[-LOG_LINES:]
                     raise SweepError("\n".join(["MLflow's server did not start. Its last words:", *last]))
                 time.sleep(0.1)
             started = _family(server)

@@ -166,7 +166,10 @@ def on_a_terminal(folder, **variables):
     script = "import sys, sweeps; from sweeps.cli.output import print_summary; print_summary(sweeps.load(sys.argv[1]))"
     ours, theirs = pty.openpty()
     env = command_environment(**{"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": ""} | variables)
-    with subprocess.Popen([sys.executable, "-c", script, folder], env=env, stdout=theirs), open(ours, "rb", 0) as screen:
+    with (
+        subprocess.Popen([sys.executable, "-c", script, folder], env=env, stdout=theirs),
+        open(ours, "rb", 0) as screen,
+    ):
         os.close(theirs)
         shown = b""
         while b"Saved" not in shown:

@@ -19,7 +19,10 @@ NAME = "</script><img id='injected' src=x> $\\frac$ [a](b) {{ 7 * 7 }}"
 UNCLIPPED = {"batch_size": [32, 64], "init_scale": 1, "clip": "off"}
 # The quadratic's edge is near 1 without clipping.
 CONFIGS = {
-    "mixed": (f"{rough.__file__}:train", {"name": NAME, "bursts": 96, "confirm_seeds": 4, "space": {"learning_rate": {"low": 1e-5, "high": 100}}}),
+    "mixed": (
+        f"{rough.__file__}:train",
+        {"name": NAME, "bursts": 96, "confirm_seeds": 4, "space": {"learning_rate": {"low": 1e-5, "high": 100}}},
+    ),
     "all_diverged": (QUADRATIC, {"bursts": 16, "space": UNCLIPPED | {"learning_rate": {"low": 10, "high": 100}}}),
     "none_diverged": (QUADRATIC, {"bursts": 64, "space": UNCLIPPED | {"learning_rate": {"low": 1e-4, "high": 0.1}}}),
     "pinned_rate": (QUADRATIC, {"bursts": 24, "space": UNCLIPPED | {"learning_rate": 0.05, "batch_size": 32}}),

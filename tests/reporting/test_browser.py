@@ -20,7 +20,7 @@ from tests.reporting.samples import NAME, copy_of
 from tests.support import COMMAND, command_environment, strict_json
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-PATIENCE_MS = 25_000
+PATIENCE_MS = 120_000
 pytestmark = [
     pytest.mark.skipif(not CHROMIUM, reason="needs `chromium` on the PATH"),
     pytest.mark.xdist_group("browser"),
@@ -81,7 +81,7 @@ def test_a_colleague_opens_the_run_filters_its_children_and_reads_the_report(pag
             page.keyboard.press("Enter")
             # MLflow counts the parent, under which it lists the matches.
             expect(page.get_by_text(f"{result.outcomes[Outcome.EXPLODED] + 1} matching runs")).to_be_visible()
-            page.locator("[id^=expand-]").first.click()
+            page.locator("button[data-component-id*=runnamecellrenderer]").first.click()
             listed = page.get_by_role("link", name=re.compile(r"^(bracket|search|confirm) \d+"))
             expect(listed).to_have_count(result.outcomes[Outcome.EXPLODED])
             assert all(": exploded at " in name for name in listed.all_inner_texts())

@@ -107,7 +107,9 @@ def share_of(picture, colour):
 
 def test_the_picture_has_the_safe_zone_below_the_risky_one(published):
     pixels = np.asarray(Image.open(published.result.folder / "stability_map.png").convert("RGB"))[:, 120:300]
-    safe, risky = (np.nonzero((pixels == ImageColor.getrgb(c)).all(axis=2))[0] for c in (palette.SAFE, palette.RISK_SHADES[-1]))
+    safe, risky = (
+        np.nonzero((pixels == ImageColor.getrgb(c)).all(axis=2))[0] for c in (palette.SAFE, palette.RISK_SHADES[-1])
+    )
     assert np.quantile(safe, 0.01) > np.quantile(risky, 0.99)
     assert len(safe) / len(risky) == pytest.approx(2.4, rel=0.25)  # about five decades lie under the edge, two above
 
@@ -121,7 +123,11 @@ def test_a_sweep_without_an_edge_is_drawn_without_one(shared, tmp_path, name, sa
     plots = json.loads(re.search(r'type="application/json">(.*?)</script>', page)[1])
     assert [column["edge"] for column in plots["atlas"]["columns"]] == [None] * len(plots["atlas"]["columns"])
     assert (share_of(folder / "stability_map.png", palette.SAFE) > 0.01) == safe
-    assert sorted(path.name for path in folder.glob("*.png")) == ["diagnosis.png", "loss_curves.png", "stability_map.png"]
+    assert sorted(path.name for path in folder.glob("*.png")) == [
+        "diagnosis.png",
+        "loss_curves.png",
+        "stability_map.png",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,16 @@ def contents(store):
         latest = {name: repr(value) for name, value in run.data.metrics.items()}
         times = (info.start_time - store.run.info.start_time, info.end_time - info.start_time)
         assert tags["burst"] not in found
-        found[tags["burst"]] = (info.run_name, info.status, info.user_id, times, tags, run.data.params, latest, histories)
+        found[tags["burst"]] = (
+            info.run_name,
+            info.status,
+            info.user_id,
+            times,
+            tags,
+            run.data.params,
+            latest,
+            histories,
+        )
     return found
 
 
@@ -108,7 +117,9 @@ def test_filters_find_the_children_and_only_errors_have_failed(published):
     records = records_of(published.result)
     for outcome in Outcome:
         found = published.children(f"tags.outcome = '{outcome}'")
-        assert {int(run.data.tags["burst"]) for run in found} == {r.burst.number for r in records if r.outcome is outcome}
+        assert {int(run.data.tags["burst"]) for run in found} == {
+            r.burst.number for r in records if r.outcome is outcome
+        }
         assert {run.info.status for run in found} == {"FAILED" if outcome is Outcome.ERROR else "FINISHED"}
     diverged = {record.burst.number: record for record in records if record.outcome.diverged}
     found = published.children("metrics.diverged = 1")
