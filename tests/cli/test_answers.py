@@ -168,7 +168,7 @@ def on_a_terminal(folder, **variables):
     env = command_environment(**{"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": ""} | variables)
     with (
         subprocess.Popen([sys.executable, "-c", script, folder], env=env, stdout=theirs),
-        open(ours, "rb", 0) as screen,
+        os.fdopen(ours, "rb", 0) as screen,
     ):
         os.close(theirs)
         shown = b""
