@@ -46,7 +46,7 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
-    text = _read_text(path)
+    text = _read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:

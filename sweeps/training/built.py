@@ -47,7 +47,11 @@ def build_workload(build: Build, *, seed: int, like: Built | None = None, with_o
             source = _source(arguments, model, reopen=lambda: _call(build, name)[1]["x"])
             if isinstance(source, StreamSource):
                 source.like(like.source) if like and isinstance(like.source, StreamSource) else source.survey()
-            example = like.example if like else batches.each(tf.constant, batches.cut(source.sample()[0], slice(2)))
+            if rows := declared_batch_size(model):
+                source.own_batch_size, source.fixed_batch_size = rows, True
+                source.spec = batches.each(lambda spec: tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype), source.spec)
+            first = like.example if like else batches.cut(source.sample()[0], slice(rows or 2))
+            example = batches.each(tf.constant, first)
         with users_code("Calling the model on its data"):
             create_weights(model, example)
             if with_optimizer:
@@ -55,6 +59,11 @@ def build_workload(build: Build, *, seed: int, like: Built | None = None, with_o
     if not model.trainable_weights:
         raise InputError("The model has no trainable weights. Unfreeze the layers that should learn.")
     return Built(model=model, source=source, origins=origins, example=example)
+
+
+def declared_batch_size(model: keras.Model) -> int | None:
+    """The batch size that the model's inputs insist on, as a stateful RNN's do."""
+    return next((tensor.shape[0] for tensor in getattr(model, "inputs", None) or ()), None)
 
 
 def create_weights(model: keras.Model, example: Batch) -> None:

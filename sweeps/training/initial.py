@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from sweeps.errors import InputError
 from sweeps.tasks import ScaledWeight
+from sweeps.training import internals
 
 
 def fingerprint(values: Any) -> bytes:
@@ -144,6 +145,12 @@ def seed_states(model: keras.Model) -> list[Any]:
     return list({id(variable): variable for variable in model.variables if id(variable) not in weights}.values())
 
 
+def carried_states(model: keras.Model) -> list[Any]:
+    """What stateful RNNs carry from batch to batch. Keras does not list it among a model's variables."""
+    stateful = (layer for layer in internals.all_layers(model) if getattr(layer, "stateful", False))
+    return [state for layer in stateful for state in keras.tree.flatten(getattr(layer, "states", None) or [])]
+
+
 def redraw(model: keras.Model, initializers: dict[int, Any], seed: int) -> None:
     """Give a model whose `build` fixes its own seed the weights and dropout of another."""
     seeds = iter(np.random.default_rng(seed).integers(1, 2**31 - 1, len(initializers) + len(model.variables)))
@@ -167,7 +174,7 @@ class Restart:
         self._mirrors = {index: mirrors(model, self._weights[index]) for index in {*initializers, *self._scaled}}
         self._states = seed_states(model)
         self._generator = keras.random.SeedGenerator(0)
-        variables = (*self._weights, *model.optimizer.variables)
+        variables = (*self._weights, *carried_states(model), *model.optimizer.variables)
         self._saved = {id(variable): (variable, tf.identity(variable.value)) for variable in variables}
         self._assign = tf.function(self._assign_all, autograph=False)
 

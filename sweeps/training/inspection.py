@@ -14,7 +14,7 @@ from sweeps.plan import CONFIRM_FACTOR, batch_sizes
 from sweeps.tasks import Mode, Profile
 from sweeps.training import internals
 from sweeps.training.batches import Run
-from sweeps.training.built import OWN_LOOP_HINT, build_workload
+from sweeps.training.built import OWN_LOOP_HINT, build_workload, declared_batch_size
 from sweeps.training.streams import FUNCTION_HINT
 from sweeps.workload import users_code
 
@@ -44,7 +44,9 @@ def inspect_trainer(trainer: "KerasTrainer", workers: int) -> Profile:
         inert["init_scale"] = (
             "no trainable weight is freshly drawn at random; name the ones to scale with `init_weights`"
         )
-    if source.fixed_batch_size:
+    if declared_batch_size(model):
+        inert["batch_size"] = "the model's `Input` fixes the batch size"
+    elif source.fixed_batch_size:
         inert["batch_size"] = f"the batches differ in shape, so they cannot be cut anew. {FUNCTION_HINT}"
     notes = [mode_note, _warmup_note(trainer)]
     if not measurable:

@@ -14,8 +14,9 @@ from stability.outcome import Probe, Trace
 from stability.space import Floats
 from sweeps.training import batches, internals
 from sweeps.training.batches import Batch, Source
-from sweeps.training.built import Built, has_own_step, traced
+from sweeps.training.built import Built, declared_batch_size, has_own_step, traced
 from sweeps.training.constant import constant_loss, data_loss
+from sweeps.training.initial import carried_states, seed_states
 from sweeps.training.loop import CLIP_SIZE, LOSS, NORM, loss_in
 
 # Enough examples to tell a tenth's gain from none, at a few percent of a burst's cost.
@@ -42,8 +43,11 @@ def make_yardstick(built: Built) -> Yardstick | None:
     try:
         outputs = internals.forward(model, built.example[0], training=False)
         size = max(PROBE_BATCH_BYTES // batches.row_bytes((built.example, outputs)), source.own_batch_size, 2)
-        examples = _split(_spread_over_targets(source), size)
-        loss = constant_loss(model, source.spec, _split(source.sample(), size), examples)
+        exact = declared_batch_size(model)
+        examples, sample = (
+            _split(data, exact or size, whole=bool(exact)) for data in (_spread_over_targets(source), source.sample())
+        )
+        loss = constant_loss(model, source.spec, sample, examples)
         if loss is None or (has_own_step(model) and not _step_uses_compute_loss(model, examples[0])):
             return None
     except Exception:
@@ -64,12 +68,13 @@ def _spread_over_targets(source: Source) -> list[Batch]:
     if targets and targets[0].dtype.kind in "biuf":
         flat = targets[0].reshape(count, -1)
         order = np.argsort(flat @ np.linspace(1, 2, flat.shape[1]), kind="stable")
-    rows = min(PROBE_ROWS, count)
+    rows = min(max(PROBE_ROWS, source.own_batch_size * source.fixed_batch_size), count)
     return [batches.cut(sample[0], np.sort(order[((np.arange(rows) + 0.5) * count / rows).astype(int)]))]
 
 
-def _split(data: Sequence[Batch], size: int) -> list[Batch]:
-    return [batches.cut(b, slice(start, start + size)) for b in data for start in range(0, batches.size(b), size)]
+def _split(data: Sequence[Batch], size: int, *, whole: bool = False) -> list[Batch]:
+    parts = [batches.cut(b, slice(start, start + size)) for b in data for start in range(0, batches.size(b), size)]
+    return [part for part in parts if not whole or batches.size(part) == size]
 
 
 def _step_uses_compute_loss(model: keras.Model, batch: Batch) -> bool:
@@ -95,6 +100,10 @@ class Observer:
             and layer.trainable
             and 0 <= layer.momentum < 1
         ]
+        # What a forward pass may change: dropout seeds, layer statistics, and the state of a stateful RNN.
+        statistics = [variable for layer in self._norms for variable in layer.non_trainable_variables]
+        self._touched = [*seed_states(self._model), *carried_states(self._model), *statistics]
+        self._declared_batch_size = declared_batch_size(self._model)
         self._evaluate = traced(self._model, self._evaluate_batch, [self._spec])
         self._examine = tf.function(self._examine_variables, autograph=False)
         self._update = traced(self._model, self._update_statistics, [self._spec[0]])
@@ -104,10 +113,10 @@ class Observer:
         if self._yardstick is None:
             return None
         examples = self._yardstick.examples
-        touched = [v for v in self._model.non_trainable_variables if self._norms or "seed_generator" in v.path]
+        touched = self._touched
         saved = [tf.identity(variable.value) for variable in touched]
         if self._norms:
-            self._settle(examples, batch_size)
+            self._settle(examples, self._declared_batch_size or batch_size)
         rows = np.array([self._evaluate(batch).numpy() for batch in examples], dtype=float)
         for variable, value in zip(touched, saved, strict=True):
             variable.value.assign(value)

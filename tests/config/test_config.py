@@ -51,6 +51,7 @@ SPELLINGS = [
     ("learning_rate", "Learning-Rate"),
     ("workload: digits", "WORKLOAD: Digits"),
     ("\n", "\r\n"),
+    (" ", "\N{NO-BREAK SPACE}"),
     ("workload", "\N{BYTE ORDER MARK}workload"),
     ("workload", "---\nworkload"),
 ]

@@ -63,7 +63,7 @@ def plain_array_losses(build, trainer, settings, *, steps, seed):
     rows = np.concatenate(order)
     shuffled = keras.tree.map_structure(lambda a: a.iloc[rows] if hasattr(a, "iloc") else a[rows], data)
     arguments = dict(zip(("x", "y", "sample_weight"), shuffled, strict=False)) | (options[0] if options else {})
-    return fit_losses(model, steps, batch_size=settings.batch_size, **arguments)
+    return fit_losses(model, steps, **arguments | {"batch_size": settings.batch_size})
 
 
 def burst(trainer, settings, *, steps=40, seed=3, mode="graph"):

@@ -40,7 +40,7 @@ def test_form_matches_plain_keras_learns_and_shows_no_fault(build):
     trainer = trainer_for(build, bursts=4)
     assert trainer.diagnose(Diagnose(seconds=5)).findings == ()
     profile = trainer.inspect(1)
-    assert profile.inert == {}
+    assert list(profile.inert) == (["batch_size"] if build is forms.stateful_rnn else [])
     assert (trainer.yardstick is None) == (build in (forms.add_loss_only, forms.own_step_and_loss))
 
     tolerance = 2e-2 if "mixed" in build.__name__ else 2e-4

@@ -148,6 +148,12 @@ def lstm():
     return compiled(keras.Sequential(stack)), tokens()
 
 
+def stateful_rnn():
+    x, y = table()
+    stack = [keras.Input(batch_shape=(20, 1, 6)), layers.GRU(6, stateful=True), layers.Dense(3)]
+    return compiled(keras.Sequential(stack), keras.optimizers.Adam(0.01)), (x[:, None], y), {"batch_size": 20}
+
+
 def attention():
     inputs = keras.Input((5,), dtype="int64")
     embedded = layers.Embedding(7, 8)(inputs)
@@ -287,7 +293,7 @@ def mobilenet():
 MODELS = [
     sequential, sequential_unbuilt, subclassed, batch_norm, dicts, lists, regularized, add_loss_only, sample_weights,
     class_weights, own_step, own_step_and_loss, lstm, attention, mixed_float16, mixed_bfloat16, scheduled, eager,
-    fine_tuning, own_seed, own_initializer, frames,
+    stateful_rnn, fine_tuning, own_seed, own_initializer, frames,
 ]  # fmt: skip
 STREAMS = [
     dataset_batched, dataset_unbatched, dataset_shuffled_and_augmented, dataset_endless, dataset_short, py_dataset,
