@@ -1,5 +1,6 @@
 """Sweeps that the whole test run shares. Tests read them, and copy one before changing it."""
 
+import gc
 import os
 import subprocess
 import tempfile
@@ -41,6 +42,13 @@ def note(event, arguments):
 sys.addaudithook(note)
 open(os.path.join(os.path.dirname(__file__), "hosts.txt"), "a").close()
 """
+
+
+@pytest.fixture(autouse=True)
+def _keep_old_graphs():
+    """Collecting the graphs of earlier tests stalls TensorFlow for longer than most tests take."""
+    yield
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
