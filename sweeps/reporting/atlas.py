@@ -1,4 +1,4 @@
-"""Every stability map of a sweep, as positions from 0 to 1. The PNG draws one set of held values, the page any."""
+"""Every stability map of a sweep, as positions from 0 to 1. The PNG draws the views, the page any held values."""
 
 import itertools
 import math
@@ -64,6 +64,14 @@ class Mark:
 
 
 @dataclass(frozen=True, kw_only=True)
+class View:
+    """One row of maps, and the index of the value at which it holds each setting."""
+
+    title: str
+    held: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Dot:
     outcome: Outcome
     y: float
@@ -84,8 +92,18 @@ class Atlas:
 
     @property
     def start(self) -> list[int]:
-        """The values to hold at first: the user's, unless their batch size is ruled out."""
+        """The values at which to compare settings: the user's, unless their batch size is ruled out."""
         return next((mark.nearest for mark in self.marks if self.column(mark.nearest)), self.marks[0].nearest)
+
+    @property
+    def views(self) -> list[View]:
+        """A mark is true only on the maps that hold its own values, so each mark gets a row unless they share one."""
+        yours, *recommended = self.marks
+        views = [View(title="At the recommendation", held=mark.nearest) for mark in recommended]
+        if views and yours.at == views[0].held:
+            return [View(title="At your settings and the recommendation", held=yours.nearest)]
+        title = "Nearest to your settings" if None in yours.at else "At your settings"
+        return [*views, View(title=title, held=yours.nearest)]
 
     def column(self, indices: Sequence[int]) -> Column | None:
         flat = 0

@@ -1,4 +1,4 @@
-"""The stability maps as one picture, held at the user's settings."""
+"""The stability maps as one picture: a row at the recommendation, and one at the user's settings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,36 +12,49 @@ from sweeps.reporting.zones import RISK_LEVELS
 
 FADED = 0.25
 MARKS = {"yours": ("P", palette.YOURS, 11), "recommended": ("*", palette.RECOMMENDED, 17)}
-# In inches: the picture's width, and the room that the legend takes of it.
-WIDTHS, LEGEND = {1: 8.0, 2: 10.0, 3: 12.5}, 2.3
+# In inches: the picture's width for each number of maps in a row, the legend's share of it, and a row's height.
+WIDTHS, LEGEND, ROW = {1: 8.0, 2: 10.0, 3: 12.5}, 2.3, 3.3
+MIN_HEIGHT = 4.9
 
 
 @styled()
 def map_picture(atlas: Atlas, title: str) -> bytes:
-    drawn = [index for index, setting in enumerate(atlas.settings) if setting.drawn]
-    width, held = WIDTHS[len(drawn)], atlas.start
-    figure = Figure(figsize=(width, 4.9))
-    layout = {"left": 0.85 / width, "right": 1 - LEGEND / width, "top": 0.83, "bottom": 0.17, "wspace": 0.07}
-    for index, axes in zip(drawn, figure.subplots(1, len(drawn), squeeze=False, gridspec_kw=layout)[0], strict=True):
-        setting, first = atlas.settings[index], index == drawn[0]
-        for run in setting.runs:
-            columns = [atlas.column([*held[:index], at, *held[index + 1 :]]) for at, _ in run]
-            if known := [column for column in columns if column]:
-                _zones(axes, atlas, [x for _, x in run], known)
-        blank = setting.ruled_out if index == 0 or atlas.column(held) else [0.5]
-        for x in blank:
-            axes.text(x, 0.5, "batch size ruled out", rotation=90, ha="center", va="center")
-        _dots(axes, atlas, index, held)
-        _marks(axes, atlas, index, held)
-        unit_axes(axes, across=setting.ticks, up=[(y, label * first) for y, label in atlas.rate_ticks])
-        others = (f"{s.name} {s.labels[at]}" for s, at in zip(atlas.settings, held, strict=True) if s is not setting)
-        axes.set(xlabel=setting.name, ylabel="learning_rate" * first, title=f"at {', '.join(others)}")
-        axes.set_facecolor(palette.UNKNOWN)
-    figure.text(0.1 / width, 0.94, title, fontsize=12, fontweight="bold")
-    note = "Faint marks have other values of the held settings, so this map's zones do not apply to them."
-    figure.text(0.1 / width, 0.02, note, fontsize=9, color="#555555")
+    drawn, views = [index for index, setting in enumerate(atlas.settings) if setting.drawn], atlas.views
+    width, height = WIDTHS[len(drawn)], max(ROW * len(views) + 0.6, MIN_HEIGHT)
+    figure = Figure(figsize=(width, height))
+    figure.subplots_adjust(
+        left=0.85 / width,
+        right=1 - LEGEND / width,
+        top=1 - 0.95 / height,
+        bottom=0.75 / height,
+        wspace=0.07,
+        hspace=0.5,
+    )
+    for view, row in zip(views, figure.subplots(len(views), len(drawn), squeeze=False), strict=True):
+        figure.text(0.85 / width, row[0].get_position().y1 + 0.32 / height, view.title, fontweight="bold")
+        for index, axes in zip(drawn, row, strict=True):
+            _map(axes, atlas, index, view.held, labelled=index == drawn[0])
+    figure.text(0.1 / width, 1 - 0.3 / height, title, fontsize=12, fontweight="bold")
+    note = "Faint bursts had other values of the held settings, so the zones behind them do not apply to them."
+    figure.text(0.1 / width, 0.08 / height, note, fontsize=9, color="#555555")
     figure.legend(handles=_legend(atlas), loc="center left", bbox_to_anchor=(1 - LEGEND / width, 0.5), fontsize=9)
     return png(figure)
+
+
+def _map(axes: Axes, atlas: Atlas, index: int, held: Sequence[int], *, labelled: bool) -> None:
+    setting = atlas.settings[index]
+    for run in setting.runs:
+        columns = [atlas.column([*held[:index], at, *held[index + 1 :]]) for at, _ in run]
+        if known := [column for column in columns if column]:
+            _zones(axes, atlas, [x for _, x in run], known)
+    for x in setting.ruled_out if index == 0 or atlas.column(held) else [0.5]:
+        axes.text(x, 0.5, "batch size ruled out", rotation=90, ha="center", va="center")
+    _dots(axes, atlas, index, held)
+    _marks(axes, atlas, index, held)
+    unit_axes(axes, across=setting.ticks, up=atlas.rate_ticks if labelled else [])
+    others = (f"{s.name} {s.labels[at]}" for s, at in zip(atlas.settings, held, strict=True) if s is not setting)
+    axes.set(xlabel=setting.name, ylabel="learning_rate" * labelled, title=f"at {', '.join(others)}")
+    axes.set_facecolor(palette.UNKNOWN)
 
 
 def _zones(axes: Axes, atlas: Atlas, xs: list[float], columns: list[Column]) -> None:
@@ -72,10 +85,9 @@ def _dots(axes: Axes, atlas: Atlas, index: int, held: Sequence[int]) -> None:
 
 def _marks(axes: Axes, atlas: Atlas, index: int, held: Sequence[int]) -> None:
     for mark in atlas.marks:
-        if (at := mark.at[index]) is not None:
-            here = all(mark.at[other] == held[other] for other in range(len(held)) if other != index)
-            x = atlas.settings[index].xs[at]
-            axes.plot([x], [mark.y], alpha=1 if here else 0.5, clip_on=False, zorder=5, **_mark_style(mark.kind))
+        here = all(mark.at[other] == held[other] for other in range(len(held)) if other != index)
+        if here and (at := mark.at[index]) is not None:
+            axes.plot([atlas.settings[index].xs[at]], [mark.y], clip_on=False, zorder=5, **_mark_style(mark.kind))
 
 
 def _mark_style(kind: str) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def write_report(folder: Path) -> None:
         pictures=drawn,
         palette=palette,
         levels=RISK_LEVELS,
-        plots={"atlas": atlas, "start": atlas.start, "curves": panels, "near": NEAR, "shapes": palette.OUTCOME_SHAPES},
+        plots={"atlas": atlas, "views": atlas.views, "curves": panels, "near": NEAR, "shapes": palette.OUTCOME_SHAPES},
     )
     folders.write_whole(folder / REPORT, page)
 

@@ -49,10 +49,11 @@ def page(browser):
 
 def assert_plots_are_drawn(report, result):
     expect(report.locator("h1")).to_have_text(f"Use {result.recommend().settings}.")
-    expect(report.locator("#maps svg")).to_have_count(3)
-    for plot in report.locator("#maps svg").all():
+    expect(report.locator(".view").first.locator(".maps svg")).to_have_count(3)
+    assert report.locator(".view").first.locator(".maps .recommended").count() == 3
+    assert report.locator(".view").last.locator(".maps .yours").count() == 3
+    for plot in report.locator(".maps svg").all():
         assert plot.locator(".burst").count() == sum(result.outcomes.values())
-        assert plot.locator(".mark").count() == 2
         for part in (".safe", ".risk", ".slow", ".edge", ".band"):
             assert plot.locator(part).first.bounding_box()["width"] > 20
         assert plot.locator(".safe").first.bounding_box()["height"] > 50
@@ -101,25 +102,26 @@ def test_the_report_works_as_a_file_and_its_held_values_can_be_changed(page, pub
     page.on("pageerror", lambda error: errors.append(error))
     page.goto((result.folder / "report.html").as_uri())
     assert_plots_are_drawn(page, result)
-    assert page.locator("h1").bounding_box()["y"] < page.locator("#maps").bounding_box()["y"] < 500
-    edge = page.locator("#maps .edge").first
+    view = page.locator(".view").first
+    assert page.locator("h1").bounding_box()["y"] < view.bounding_box()["y"] < 500
+    edge = view.locator(".edge").first
     before = edge.get_attribute("d")
 
-    page.select_option("#batch_size", "8")
-    page.select_option("#init_scale", "4")
+    for name, value in {"batch_size": "8", "init_scale": "4", "clip": "off"}.items():
+        view.locator(f"[name={name}]").select_option(value)
     limit = result.check(batch_size=8, init_scale=4).max_safe_learning_rate
-    expect(page.locator("#slice")).to_contain_text(f"Rates up to {show(round_down(limit))} are safe.")
+    expect(view.locator(".slice")).to_contain_text(f"Rates up to {show(round_down(limit))} are safe.")
     titles = ["at init_scale 4, clip off", "at batch_size 8, clip off", "at batch_size 8, init_scale 4"]
-    expect(page.locator("#maps .held")).to_have_text(titles)
+    expect(view.locator(".held")).to_have_text(titles)
     assert edge.get_attribute("d") != before
-    assert page.locator("#maps .yours.faint").count() == 3
+    assert view.locator(".maps .yours").count() == 0
 
-    page.click("#recommended")
-    assert page.locator("#maps .recommended:not(.faint)").count() == 3
+    view.get_by_role("button", name="Reset").click()
+    assert edge.get_attribute("d") == before
     page.uncheck("[data-outcome=stable]")
     others = sum(result.outcomes.values()) - result.outcomes[Outcome.STABLE]
-    assert page.locator("#maps .burst").count() == 3 * others
-    page.locator("#maps .recommended").first.hover()
+    assert view.locator(".burst").count() == 3 * others
+    view.locator(".maps .recommended").first.hover()
     expect(page.locator("#tip")).to_have_text(f"recommended: {result.recommend().settings}")
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
     assert not errors

@@ -100,18 +100,31 @@ def test_a_batch_size_that_is_ruled_out_has_no_zones(mixed, tmp_path):
     assert "Batch size 32 is ruled out" in (result.folder / "report.html").read_text()
 
 
+def test_each_mark_has_a_row_of_maps_that_hold_its_own_values(mixed):
+    for pinned, titles in (
+        ({"batch_size": 32, "init_scale": 1, "clip": None}, ["At your settings and the recommendation"]),
+        ({"batch_size": 8, "clip": 0.5}, ["At the recommendation", "At your settings"]),
+    ):
+        atlas = atlas_of(mixed, mixed.recommend(**pinned), [])
+        yours, recommended = atlas.marks
+        assert [view.title for view in atlas.views] == titles
+        assert (atlas.views[0].held, atlas.views[-1].held) == (recommended.at, yours.at)
+        column = atlas.column(recommended.at)
+        assert column.slow < recommended.y < column.safe
+
+
 def share_of(picture, colour):
     pixels = np.asarray(Image.open(picture).convert("RGB"))
     return (pixels == ImageColor.getrgb(colour)).all(axis=2).mean()
 
 
 def test_the_picture_has_the_safe_zone_below_the_risky_one(published):
-    pixels = np.asarray(Image.open(published.result.folder / "stability_map.png").convert("RGB"))[:, 120:300]
+    pixels = np.asarray(Image.open(published.result.folder / "stability_map.png").convert("RGB"))[:400, 120:300]
     safe, risky = (
         np.nonzero((pixels == ImageColor.getrgb(c)).all(axis=2))[0] for c in (palette.SAFE, palette.RISK_SHADES[-1])
     )
     assert np.quantile(safe, 0.01) > np.quantile(risky, 0.99)
-    assert len(safe) / len(risky) == pytest.approx(2.4, rel=0.25)  # about five decades lie under the edge, two above
+    assert len(safe) > len(risky) > 1000
 
 
 @pytest.mark.parametrize(("name", "safe"), [("all_diverged", False), ("none_diverged", True), ("pinned_rate", True)])

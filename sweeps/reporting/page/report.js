@@ -1,7 +1,7 @@
 // Draws what atlas.py and curves.py laid out. Positions run from 0 to 1, and nothing is modelled here.
 "use strict";
 
-const { atlas, start, curves, near, shapes } = JSON.parse(document.getElementById("plots").textContent);
+const { atlas, views, curves, near, shapes } = JSON.parse(document.getElementById("plots").textContent);
 const WIDTH = 360, LEFT = 62, RIGHT = 12, TOP = 24, BOTTOM = 40;
 const SYMBOLS = {
   o: "M-3.4 0a3.4 3.4 0 1 0 6.8 0a3.4 3.4 0 1 0-6.8 0",
@@ -13,7 +13,7 @@ const SYMBOLS = {
   yours: "M-2.5-7.5H2.5V-2.5H7.5V2.5H2.5V7.5H-2.5V2.5H-7.5V-2.5H-2.5Z",
   recommended: "M0-10L2.5-3.4L9.5-3.1L4 1.3L5.9 8.1L0 4.2L-5.9 8.1L-4 1.3L-9.5-3.1L-2.5-3.4Z",
 };
-const selects = atlas.settings.map((setting) => document.getElementById(setting.name));
+const forms = [...document.querySelectorAll(".view")];
 const boxes = [...document.querySelectorAll("[data-outcome]")];
 
 function add(parent, tag, attributes = {}, text = "") {
@@ -70,13 +70,12 @@ function drawZones({ svg, x, y, line }, xs, columns, hatch) {
   });
 }
 
-function drawMap(parent, setting, index, held) {
+function drawMap(parent, setting, index, held, hatch) {
   const others = [0, 1, 2].filter((other) => other !== index);
   const title = `at ${others.map((i) => `${atlas.settings[i].name} ${atlas.settings[i].labels[held[i]]}`).join(", ")}`;
   const axes = { across: setting.ticks, up: atlas.rate_ticks, acrossName: setting.name, upName: "learning_rate" };
   const frame = plot(parent, { height: 330, title, ...axes });
   const { svg, x, y } = frame;
-  const hatch = `hatch-${index}`;
   const pattern = add(svg, "pattern", { id: hatch, width: 6, height: 6, patternUnits: "userSpaceOnUse" });
   add(pattern, "path", { d: "M0 6L6 0", stroke: "var(--hatch)", "stroke-width": 0.8 });
   add(svg, "rect", { x: x(0), y: y(1), width: x(1) - x(0), height: y(0) - y(1), fill: "var(--unknown)" });
@@ -94,27 +93,29 @@ function drawMap(parent, setting, index, held) {
     const here = others.every((i) => Math.abs(dot.xs[i] - atlas.settings[i].xs[held[i]]) <= near);
     symbol(svg, dot.outcome, x(dot.xs[index]), y(dot.y), { class: here ? "burst" : "burst faint", "data-tip": dot.words });
   }
-  for (const mark of atlas.marks.filter((one) => one.at[index] !== null)) {
-    const here = others.every((i) => mark.at[i] === held[i]);
-    const attributes = { class: `mark ${mark.kind}${here ? "" : " faint"}`, "data-tip": `${mark.kind}: ${mark.words}` };
+  // A mark on a map that holds other values would seem safe or unsafe where it is not.
+  for (const mark of atlas.marks.filter((one) => one.at[index] !== null && others.every((i) => one.at[i] === held[i]))) {
+    const attributes = { class: `mark ${mark.kind}`, "data-tip": `${mark.kind}: ${mark.words}` };
     symbol(svg, mark.kind, x(setting.xs[mark.at[index]]), y(mark.y), attributes);
   }
 }
 
-function drawMaps() {
-  const held = selects.map((select) => select.selectedIndex);
-  const parent = document.getElementById("maps");
-  parent.replaceChildren();
-  atlas.settings.forEach((setting, index) => setting.drawn && drawMap(parent, setting, index, held));
-  document.getElementById("slice").textContent = columnAt(held)?.words ?? "This batch size is ruled out.";
-  for (const mark of atlas.marks) {
-    document.getElementById(mark.kind).setAttribute("aria-pressed", mark.at.every((at, i) => at === held[i]));
-  }
+function drawViews() {
+  forms.forEach((form, row) => {
+    const held = [...form.querySelectorAll("select")].map((select) => select.selectedIndex);
+    const changed = held.some((at, i) => at !== views[row].held[i]);
+    const parent = form.querySelector(".maps");
+    parent.replaceChildren();
+    atlas.settings.forEach((setting, i) => setting.drawn && drawMap(parent, setting, i, held, `hatch-${row}-${i}`));
+    form.querySelector(".title").textContent = changed ? "At the values you chose" : views[row].title;
+    form.querySelector(".slice").textContent = columnAt(held)?.words ?? "This batch size is ruled out.";
+    form.querySelector("button").hidden = !changed;
+  });
 }
 
-function holdAt(indices) {
-  selects.forEach((select, i) => (select.selectedIndex = indices[i]));
-  drawMaps();
+function reset(form, row) {
+  form.querySelectorAll("select").forEach((select, i) => (select.selectedIndex = views[row].held[i]));
+  drawViews();
 }
 
 function drawCurves(panel) {
@@ -140,8 +141,8 @@ for (const item of document.querySelectorAll("[data-symbol]")) {
   symbol(svg, item.dataset.symbol, 0, 0, item.dataset.symbol in shapes ? {} : { class: "mark" });
   item.prepend(svg);
 }
-for (const control of [...selects, ...boxes]) control.addEventListener("change", drawMaps);
-for (const mark of atlas.marks) document.getElementById(mark.kind).addEventListener("click", () => holdAt(mark.nearest));
+forms.forEach((form, row) => form.querySelector("button").addEventListener("click", () => reset(form, row)));
+document.addEventListener("change", drawViews);
 document.addEventListener("pointermove", showTip);
-holdAt(start);
+drawViews();
 curves.forEach(drawCurves);
