@@ -9,6 +9,7 @@ from typing import Any
 from stability import Boundary, Outcome, Recommendation, Settings, Verdict
 from stability.boundary import DEFAULT_RISK
 from stability.diagnosis import Diagnosis
+from stability.longer_runs import with_longer_runs
 from stability.recommendation import Confirmation, recommend
 from stability.space import SETTING_NAMES
 from sweeps import folders, ledger
@@ -58,7 +59,7 @@ class Result:
         """Whether settings are safe. One that is left out is the sweep's pinned value, else the workload's own."""
         given = read_named({"risk": risk, **settings})
         limit = given.pop("risk")
-        return self.boundary.check(replace(self.present, **given), risk=limit)
+        return with_longer_runs(self.boundary.check(replace(self.present, **given), risk=limit), self.confirmations)
 
     @property
     def present(self) -> Settings:

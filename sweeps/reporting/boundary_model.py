@@ -6,7 +6,7 @@ the model loads where only MLflow, pandas, NumPy and SciPy are installed.
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from mlflow.exceptions import MlflowException
 
 from stability import Boundary, Settings
 from stability.boundary import DEFAULT_RISK
+from stability.longer_runs import with_longer_runs
+from stability.recommendation import Confirmation
 from stability.space import SETTING_NAMES
 
 NUMBERS = ("risk", "risk_upper_bound", "edge_learning_rate", "max_safe_learning_rate")
@@ -25,8 +27,8 @@ ANSWERS = ("safe", *NUMBERS, "too_slow", "reason")
 class BoundaryModel:
     """Answers as `stability check` does. A setting that is left out is the workload's own; a null clip is off."""
 
-    def __init__(self, boundary: Boundary, present: Settings) -> None:
-        self._boundary, self._present = boundary, present
+    def __init__(self, boundary: Boundary, present: Settings, failed: Sequence[Confirmation]) -> None:
+        self._boundary, self._present, self._failed = boundary, present, failed
 
     def predict(self, model_input: pd.DataFrame, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
         risk = (params or {}).get("risk", DEFAULT_RISK)
@@ -35,6 +37,7 @@ class BoundaryModel:
                 f"risk: expected a chance between 0 and 1, such as 0.05, got {risk}."
             )
         verdicts = [self._boundary.check(self._settings(row), risk=risk) for row in model_input.to_dict("records")]
+        verdicts = [with_longer_runs(verdict, self._failed) for verdict in verdicts]
         # As objects, unknown numbers stay None, and are served as null and not as NaN, which is not JSON.
         rows = [[getattr(verdict, name) for name in ANSWERS] for verdict in verdicts]
         answers = pd.DataFrame(rows, columns=ANSWERS, index=model_input.index, dtype=object)
@@ -57,4 +60,5 @@ class BoundaryModel:
 def _load_pyfunc(path: str) -> BoundaryModel:
     """The function that MLflow calls in a model's loader module."""
     stored = json.loads(Path(path).read_text(encoding="utf-8"))
-    return BoundaryModel(Boundary.from_dict(stored["boundary"]), Settings(**stored["present"]))
+    failed = [Confirmation(**one | {"settings": Settings(**one["settings"])}) for one in stored["failed"]]
+    return BoundaryModel(Boundary.from_dict(stored["boundary"]), Settings(**stored["present"]), failed)

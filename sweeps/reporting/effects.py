@@ -41,7 +41,7 @@ def effects_at(boundary: Boundary, start: Settings) -> list[Effect]:
     effects = []
     for name in SETTING_NAMES[1:]:
         slices = {value: replace(start, **{name: value}) for value in getattr(boundary.space, name).grid()}
-        known = [value for value, settings in slices.items() if boundary.edge(settings)]
+        known = [value for value, settings in slices.items() if _has_bounded_edge(boundary, settings)]
         numbers = [value for value in known if value is not None]
         if len(numbers) > 1:
             low, high = numbers[0], numbers[-1]
@@ -50,6 +50,12 @@ def effects_at(boundary: Boundary, start: Settings) -> list[Effect]:
         if numbers and None in known:
             effects.append(_effect(boundary, f"Clipping at {show(numbers[0])}", slices[None], slices[numbers[0]]))
     return effects
+
+
+def _has_bounded_edge(boundary: Boundary, settings: Settings) -> bool:
+    """Where bursts may fail whatever the rate, the edge's interval reaches zero, and no factor describes it."""
+    edge = boundary.edge(settings)
+    return edge is not None and edge.low > 0
 
 
 def _effect(boundary: Boundary, change: str, before: Settings, after: Settings, *, per: float = 1.0) -> Effect:

@@ -50,7 +50,10 @@ SIGNATURE = ModelSignature(
 def log_boundary(client: MlflowClient, run: Run, result: Result, *, register_as: str | None) -> None:
     """Log this fit unless the run has it. An extended sweep's new fit is a new model, and a new registered version."""
     run_id, experiment_id = run.info.run_id, run.info.experiment_id
-    stored = json.dumps({"format": FORMAT, "present": asdict(result.present), "boundary": result.boundary.to_dict()})
+    failed = [asdict(confirmation) for confirmation in result.confirmations if confirmation.failures]
+    stored = json.dumps(
+        {"format": FORMAT, "present": asdict(result.present), "failed": failed, "boundary": result.boundary.to_dict()}
+    )
     fit = hashlib.sha256(f"{run_id}{stored}".encode()).hexdigest()
     found = client.search_logged_models([experiment_id], f"tags.`{FIT_TAG}` = '{fit}'")
     model = found[0] if found else client.create_logged_model(experiment_id, MODEL_NAME, run_id, {FIT_TAG: fit})

@@ -73,6 +73,22 @@ def test_effects_recover_a_known_law():
     assert "makes no clear difference" in str(replace(clip, low=0.9, high=1.1))
 
 
+def test_where_bursts_fail_at_any_rate_nothing_is_drawn_as_safe(mixed, tmp_path):
+    """Unclipped, a third of the bursts fail; elsewhere the edge is at 1."""
+    random, observations, space = np.random.default_rng(0), [], mixed.boundary.space
+    for settings in map(space.at, random.random((200, 4))):
+        fails = settings.learning_rate > 1 or (settings.clip is None and random.random() < 0.35)
+        observations.append(Observation(settings=settings, outcome=Outcome.NON_FINITE if fails else Outcome.STABLE))
+    result = replace(copy_of(mixed, tmp_path), boundary=Boundary.fit(space, observations), confirmations=())
+    unclipped, clipped = zones_of(result.boundary, [mixed.present, replace(mixed.present, clip=0.1)])
+    assert (unclipped.safe_to, unclipped.risk_from[0]) == (0, 0)
+    assert 0.05 < clipped.safe_to < 1.5
+    assert all(0 < effect.low <= effect.high < math.inf for effect in effects_at(result.boundary, mixed.present))
+    result.save()
+    write_report(result.folder)
+    assert "No swept rate is safe" in (result.folder / "report.html").read_text()
+
+
 def test_the_terminal_map_never_calls_an_unsafe_rate_safe(mixed):
     ruler, yours, *_, recommended, legend = terminal_map(mixed, mixed.recommend(), width=80)
     cells = yours.split()[-1]

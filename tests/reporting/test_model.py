@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import mlflow
@@ -16,6 +17,9 @@ import pandas as pd
 import pytest
 import yaml
 
+from stability.recommendation import Confirmation
+from sweeps.reporting.model import log_boundary
+from tests.reporting.samples import open_store
 from tests.support import answer, command_environment, strict_json
 
 KEYS = ("safe", "risk", "risk_upper_bound", "edge_learning_rate", "max_safe_learning_rate", "too_slow", "reason")
@@ -66,6 +70,17 @@ def test_a_setting_left_out_is_the_workloads_own_and_bad_ones_are_refused(saved,
         model.predict(pd.DataFrame({"learning_rate": [float("nan")]}))
     with pytest.raises(mlflow.MlflowException, match="between 0 and 1"):
         model.predict(pd.DataFrame({"learning_rate": [0.5]}), params={"risk": 5.0})
+
+
+def test_the_model_warns_of_failed_longer_runs_as_check_does(shared, mixed, tmp_path):
+    store = open_store(shared, tmp_path, mixed)
+    failed = Confirmation(settings=replace(mixed.present, learning_rate=0.2), steps=1000, runs=4, failures=1)
+    result = replace(store.result, confirmations=(failed,))
+    log_boundary(store.client, store.run, result, register_as=None)
+    location = store.client.get_logged_model(store.run.outputs.model_outputs[0].model_id).artifact_location
+    reason = mlflow.pyfunc.load_model(location).predict(pd.DataFrame({"learning_rate": [0.3]}))["reason"][0]
+    assert reason == result.check(learning_rate=0.3).reason
+    assert "longer runs" in reason
 
 
 def post(port, body):
