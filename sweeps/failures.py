@@ -26,7 +26,9 @@ def failure_pattern(records: Sequence[Record]) -> str:
         if not sentences:
             sentence = f"Of {counted(len(failed), 'failure')}, {sentence}"
         if steps := sorted(record.failure_step for record in alike if record.failure_step is not None):
-            sentence += f", typically at step {steps[(len(steps) - 1) // 2]}"
+            # A collapse has no moment of its own, so its step is that of the loss's first spike or its peak.
+            when = "their loss typically peaking" if outcome is Outcome.COLLAPSED else "typically"
+            sentence += f", {when} at step {steps[(len(steps) - 1) // 2]}"
         if layers := Counter(_layer(record.failure_site) for record in alike if record.failure_site):
             seen = "first seen in" if outcome is Outcome.NON_FINITE else "with the largest change in"
             sentence += f", {seen} {layers.most_common(1)[0][0]}"

@@ -13,8 +13,8 @@ from sweeps.examples._scenes import KINDS, SIDE, Scenes, scenes
 
 GRID = 4
 BOX_WEIGHT, EMPTY_WEIGHT = 5.0, 0.5
-# Twice the deviation of He's rule, in every layer.
-INIT_VARIANCE = 8.0
+# Three times the deviation of He's rule, in every layer.
+INIT_VARIANCE = 18.0
 
 
 def on_grid(data: Scenes) -> Any:
@@ -40,9 +40,9 @@ def build() -> tuple[keras.Model, tuple[Any, Any]]:
         return layers.Conv2D(filters, size, strides, padding="same", kernel_initializer=initializer)
 
     model = keras.Sequential([keras.Input((SIDE, SIDE, 3))])
-    for filters, strides in ((8, 2), (12, 2), (12, 1)):
-        model.add(convolution(filters, 3, strides))
-        model.add(layers.LeakyReLU(0.1))
+    for filters in (8, 24):
+        model.add(convolution(filters, 4, strides=2))
+        model.add(layers.Activation("silu"))
     model.add(convolution(5 + KINDS, 1))
     model.compile(keras.optimizers.SGD(0.03, momentum=0.9), grid_loss)
     data = scenes()

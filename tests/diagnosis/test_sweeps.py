@@ -86,7 +86,7 @@ def test_the_pattern_names_each_outcome_with_its_step_and_layer():
     ]
     assert failure_pattern(records) == (
         "Of 4 failures, 3 are `non_finite`, typically at step 5, first seen in norm; "
-        "1 is `collapsed`, typically at step 40, with the largest change in head."
+        "1 is `collapsed`, their loss typically peaking at step 40, with the largest change in head."
     )
     assert failure_pattern(records[-1:]) == ""
 

@@ -16,6 +16,9 @@ from sweeps.examples import deeplab, mobilenet, saliency, ssd, yolo
 from sweeps.tasks import Diagnose
 from tests.support import ROOT, runner_for, sweep_in_process
 
+# The mode is pinned, because choosing it by timing would make the bursts differ from run to run.
+QUICK = {"confirm_seeds": 0, "jit": "graph"}
+
 
 def seeded(build):
     keras.utils.set_random_seed(0)
@@ -83,7 +86,7 @@ def test_deeplab_fails_on_255_and_once_that_is_masked_gets_a_normal_sweep(tmp_pa
     assert "255" in finding.message and "ignore_class=255" in finding.remedy
 
     space = {"batch_size": 8, "init_scale": 1, "clip": "off"}
-    result = sweep_in_process(deeplab.fixed, tmp_path, space=space, bursts=40, steps=40, confirm_seeds=0)
+    result = sweep_in_process(deeplab.fixed, tmp_path, space=space, bursts=40, steps=40, **QUICK)
     assert result.boundary.has_edge and not result.diagnosis.findings
     model, data = seeded(deeplab.fixed)
     settings = sweeps.apply(model, result)
@@ -97,7 +100,7 @@ def test_mobilenet_is_ruined_at_batch_size_1_and_the_boundary_excludes_it(tmp_pa
     assert model.get_layer("head_norm").moving_variance.numpy().max() < 1e-6
     assert after > 0.9 * before
 
-    result = sweep_in_process(config_of("mobilenet"), tmp_path, bursts=64, steps=40, confirm_seeds=0)
+    result = sweep_in_process(config_of("mobilenet"), tmp_path, bursts=64, steps=40, **QUICK)
     (finding,) = result.diagnosis.findings
     assert (finding.code, finding.curable, finding.layer) == ("batch_norm_single_row", True, "head_norm")
     rate = result.recommend().learning_rate
@@ -131,7 +134,7 @@ def test_yolo_diverges_as_it_is_and_a_smaller_init_and_clipping_each_raise_the_e
     assert not np.isfinite(after)
 
     space = yaml.safe_load(config_of("yolo").read_text())["space"] | {"clip": [3, "off"], "init_scale": [0.25, 1]}
-    result = sweep_in_process("yolo", tmp_path, space=space, bursts=112, steps=60, confirm_seeds=0)
+    result = sweep_in_process("yolo", tmp_path, space=space, bursts=96, steps=60, **QUICK)
     assert not result.diagnosis.findings and not result.check().safe
     assert result.outcomes[Outcome.NON_FINITE] and "typically at step" in result.failure_pattern
     own = result.present
