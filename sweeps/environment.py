@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from sweeps.folders import RUNS
+
 NO_CALLS_HOME = {
     "DO_NOT_TRACK": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -24,7 +26,7 @@ def child_environment() -> dict[str, str]:
     """The environment for a process of ours, which imports this very copy of the package."""
     root = str(Path(__file__).parent.parent)
     installed = Path(root).name in ("site-packages", "dist-packages")
-    path = [entry for entry in ("" if installed else root, os.environ.get("PYTHONPATH")) if entry]
+    path = dict.fromkeys(filter(None, ["" if installed else root, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]))
     # PYTHONSAFEPATH keeps a user's `random.py` or `stability.py` in the working directory from hiding ours.
     ours = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(path), "PYTHONUNBUFFERED": "1"}
     return {**os.environ, **NO_CALLS_HOME, **ours}
@@ -38,15 +40,30 @@ def use_threads(threads: int | None) -> None:
         os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(min(threads, 2)))
 
 
+def cache_folder() -> Path:
+    """Where libraries may keep what takes seconds to build, such as a list of fonts, in place of the home folder."""
+    return (RUNS / ".cache").absolute()
+
+
 @contextlib.contextmanager
 def keras_home() -> Iterator[None]:
-    """While Keras is first imported, give it a temporary home unless the user has one; it would create it."""
-    if "keras" in sys.modules or "KERAS_HOME" in os.environ or (Path.home() / ".keras").is_dir():
-        yield
-        return
-    os.environ["KERAS_HOME"] = folder = tempfile.mkdtemp(prefix="stability-keras-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    """While Keras is first imported, and Matplotlib with it, lend them the folders that they would create at home."""
+    usual = {"KERAS_HOME": (".keras",), "MPLCONFIGDIR": (".cache/matplotlib", ".config/matplotlib")}
+    lent = [
+        name
+        for name, places in usual.items()
+        if "keras" not in sys.modules
+        and name not in os.environ
+        and not all((Path.home() / place).is_dir() for place in places)
+    ]
+    if lent:
+        temp = tempfile.mkdtemp(prefix="stability-keras-")
+        atexit.register(shutil.rmtree, temp, ignore_errors=True)
+        fonts = cache_folder() / "matplotlib"
+        kept = str(fonts) if os.access(fonts.parent.parent, os.W_OK) else temp
+        os.environ.update({name: kept if name == "MPLCONFIGDIR" else temp for name in lent})
     try:
         yield
     finally:
-        del os.environ["KERAS_HOME"]
+        for name in lent:
+            os.environ.pop(name, None)

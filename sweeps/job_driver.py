@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import sys
 import tempfile
@@ -50,6 +51,7 @@ def _drive(folder: Path, cluster: Cluster) -> None:
 
 def main(backend: str, name: str) -> int:
     scrub_output()
+    logging.basicConfig(format="Warning: %(message)s")
     try:
         if backend == "slurm":
             _drive(Path(name), Cluster.SLURM)

@@ -72,9 +72,11 @@ def _directive(option: str) -> str:
 
 def script(name: str, folder: Path, allocation: Allocation) -> str:
     """The job's script. It holds no secret: the job makes its own Ray token, and has the submitter's environment."""
+    # Slurm reads these characters as patterns, even in the working directory's path, so bash must open the log.
+    patterned = bool(set(str(folder)) & set("%\\"))
     directives = [
         f"--job-name=stability-{folders.slug(name)}",
-        f"--output={folders.JOB_LOG}",
+        f"--output={os.devnull if patterned else folders.JOB_LOG}",
         "--open-mode=append",
         "--requeue",
         "--no-kill",
@@ -86,6 +88,7 @@ def script(name: str, folder: Path, allocation: Allocation) -> str:
         "#!/bin/bash",
         *(f"#SBATCH {directive}" for directive in directives),
         "",
+        *([f"exec >>{quoted(str(folder / folders.JOB_LOG))} 2>&1"] if patterned else []),
         "# Starts Ray over the allocation and carries the sweep on from its ledger, also after a requeue.",
         f"cd {quoted(str(Path.cwd()))} || exit 3",
         "export PYTHONSAFEPATH=1" + (f" PYTHONPATH={quoted(path)}" if path else ""),

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from sweeps import folders
 from sweeps.credentials import login_of, public_uri
-from sweeps.environment import ONE_THREAD, child_environment
+from sweeps.environment import ONE_THREAD, cache_folder, child_environment
 
 VARIABLE = "MLFLOW_TRACKING_URI"
 SQLITE = "sqlite:///"
@@ -42,6 +42,5 @@ def environment(uri: str) -> dict[str, str]:
     if uri.startswith("http") and (login := login_of(uri)):
         names = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
         variables |= {VARIABLE: public_uri(uri), **dict(zip(names, login, strict=True))}
-    # Matplotlib and fontconfig would keep their font lists in the home folder, and building one takes seconds.
-    cache = folders.RUNS.absolute() / ".cache"
+    cache = cache_folder()  # for Matplotlib and fontconfig
     return {"MPLCONFIGDIR": str(cache / "matplotlib"), "XDG_CACHE_HOME": str(cache)} | variables

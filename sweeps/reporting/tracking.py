@@ -27,6 +27,7 @@ STATE_TAG = "stability.state"
 BURSTS_TAG = "stability.bursts_done"
 DRIVER_TAG = "stability.driver"
 HEARTBEAT_TAG = "stability.heartbeat"
+ARTIFACTS = "mlflow-artifacts"
 PROBE_SECONDS = 5.0
 # What a proxy answers for a server that is down.
 GATEWAY_ERRORS = (502, 503, 504)
@@ -67,13 +68,16 @@ def _create_database(path: Path) -> None:
     """Create the tables under another name: a process that is killed midway would leave a store that never opens."""
     if path.exists():
         return
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
         if not path.exists():
             partial = path.with_name(f".{path.name}.partial")
             for leftover in (partial, partial.with_name(f"{partial.name}-journal")):
                 leftover.unlink(missing_ok=True)
-            MlflowClient(f"{store.SQLITE}{partial}", registry_uri=f"{store.SQLITE}{partial}")
+            # A client would paste the working directory into SQL, which an apostrophe in it breaks.
+            SqlAlchemyStore(f"{store.SQLITE}{partial}", path.with_name(ARTIFACTS).as_uri())
             partial.replace(path)
 
 
@@ -115,9 +119,7 @@ def link(folder: Path, run: Run) -> None:
 def _experiment_id(client: MlflowClient, name: str) -> str:
     uri = os.environ[store.VARIABLE]
     # A SQLite store keeps its artifacts beside it, and not in whichever folder the first sweep started in.
-    beside = (
-        Path(uri.removeprefix(store.SQLITE)).with_name("mlflow-artifacts") if uri.startswith(store.SQLITE) else None
-    )
+    beside = Path(uri.removeprefix(store.SQLITE)).with_name(ARTIFACTS) if uri.startswith(store.SQLITE) else None
     artifacts = beside.as_uri() if beside else None
     try:
         experiment = client.get_experiment_by_name(name)

@@ -1,0 +1,3 @@
+from tests.faults.servers import server
+
+__all__ = ["server"]

@@ -1,0 +1,101 @@
+"""How many workers a cluster gets, and which of them gets which task."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sweeps.cluster.capacity import Node, Slots, slots_for
+from sweeps.cluster.leases import MAX_ATTEMPTS, Leases
+from sweeps.cluster.messages import Fatal, Notice
+from sweeps.config import Config
+from sweeps.tasks import Failure, Inspect, Reply
+
+TASKS = [Inspect(workers=number) for number in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "config", "private", "expected"),
+    [
+        ([(4, 0)], {}, True, (4, "CPU", 1, 1)),
+        ([(64, 0)], {}, True, (16, "CPU", 4, 4)),
+        ([(2, 0)], {"workers": 3}, True, (3, "CPU", 0.6666, 1)),
+        ([(8, 0)], {"workers": 2}, True, (2, "CPU", 1, 4)),
+        ([(0, 0), (4, 0), (2, 0)], {}, False, (6, "CPU", 1, 1)),
+        ([(0, 0)], {}, False, (1, "CPU", 1, 1)),
+        ([(2, 0)], {"workers": 8}, False, (8, "CPU", 1, 1)),
+        ([(8, 0), (16, 4), (8, 1)], {}, False, (5, "GPU", 1, 4)),
+        ([(12, 2)], {"workers_per_gpu": 3}, True, (6, "GPU", 0.3333, 2)),
+        ([(12, 2)], {"workers": 3}, True, (3, "GPU", 0.5, 3)),
+    ],
+)
+def test_the_workers_that_a_cluster_holds(nodes, config, private, expected):
+    found = slots_for([Node(cores=c, gpus=g) for c, g in nodes], Config(workload="w", **config), private=private)
+    assert found == Slots(**dict(zip(("count", "kind", "share", "threads"), expected, strict=True)))
+
+
+def started(leases, worker, node="here", gpu=False):
+    leases.join(worker, node, gpu)
+    leases.ready(worker, None)
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from(["work", "half", "die", "late"])), max_size=60))
+def test_every_task_is_answered_exactly_once_whatever_dies(events):
+    leases, held = Leases(), {worker: [] for worker in "abc"}
+    leases.put(TASKS)
+    for worker in held:
+        started(leases, worker, node=worker)
+    for worker, event in [*events, *((worker, "work") for _ in range(40) for worker in "abc")]:
+        if event in ("die", "late"):
+            leases.lose(worker, "")
+            if event == "late":
+                leases.answer(worker, [Reply(task=task) for task in held[worker]])
+            started(leases, worker, node=worker)
+        else:
+            leases.answer(worker, [Reply(task=task) for task in held[worker][: 1 if event == "half" else None]])
+        held[worker] = leases.lease(worker, 4)
+    assert sorted(reply.task.workers for reply in leases.outbox) == list(range(len(TASKS)))
+
+
+def test_a_lost_task_runs_alone_and_on_another_node():
+    leases = Leases()
+    leases.put(TASKS)
+    started(leases, "a", node="first")
+    started(leases, "b", node="second")
+    assert leases.lease("a", 2) == TASKS[:2]
+    leases.lose("a", "")
+    started(leases, "a", node="first")
+    assert leases.lease("a", 2) == TASKS[2:4]
+    assert leases.lease("b", 2) == TASKS[:1]
+
+
+def test_a_task_whose_workers_ray_ends_for_their_memory_is_out_of_memory():
+    leases = Leases()
+    leases.put(TASKS[:1])
+    for _ in range(MAX_ATTEMPTS):
+        started(leases, "a")
+        leases.lease("a", 1)
+        leases.lose("a", "1 worker(s) were killed due to the node running low on memory.")
+    assert [reply.failure.out_of_memory for reply in leases.outbox] == [True]
+
+
+def test_cpu_workers_rest_while_a_gpu_works():
+    leases = Leases()
+    leases.put(TASKS)
+    started(leases, "cpu")
+    started(leases, "gpu", gpu=True)
+    assert (leases.lease("cpu", 1), leases.lease("gpu", 1)) == ([], TASKS[:1])
+    leases.lose("gpu", "")
+    assert leases.lease("cpu", 1) == TASKS[:1]
+
+
+@pytest.mark.parametrize(("other_loads", "kind"), [(True, Notice), (False, Fatal)])
+def test_a_worker_that_cannot_load_ends_the_sweep_only_if_none_can(other_loads, kind):
+    leases = Leases()
+    leases.expect(2)
+    leases.outbox.clear()
+    leases.join("a", "first", False)
+    leases.retire("a", "first", Failure(message="no data"))
+    assert leases.outbox == []
+    leases.join("b", "second", False)
+    leases.ready("b", None) if other_loads else leases.retire("b", "second", Failure(message="no data"))
+    assert [type(message) for message in leases.outbox] == [kind]

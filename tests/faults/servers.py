@@ -1,0 +1,129 @@
+"""Real servers on loopback for the tests, and a relay that can take one off the air."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import urllib.request
+from types import SimpleNamespace
+
+import pytest
+
+from sweeps.cluster.processes import kill_session
+from tests.faults.project import wait_until
+from tests.support import command_environment
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def answers(url):
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5):
+            return True
+    except OSError:
+        return False
+
+
+@contextlib.contextmanager
+def running(command, log, *, env=None, ready=lambda: True, pause=0.2, **options):
+    """A server in a session of its own, all of which ends with the block."""
+    with log.open("ab") as output:
+        server = subprocess.Popen(
+            list(map(str, command)),
+            cwd=log.parent,
+            env=env or command_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            **options,
+        )
+    try:
+
+        def is_up():
+            assert server.poll() is None, log.read_text()
+            return ready()
+
+        wait_until(is_up, log.stem, pause=pause)
+        yield server
+    finally:
+        if server.poll() is None:
+            server.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.wait(10)
+        kill_session(server.pid)
+        server.wait()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """An MLflow server that keeps artifacts itself."""
+    folder, port = tmp_path_factory.mktemp("mlflow"), free_port()
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1]
+    command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--artifacts-destination", folder / "artifacts"]
+    env = command_environment(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    with running(command, folder / "mlflow.log", env=env, ready=lambda: answers(f"http://127.0.0.1:{port}/health")):
+        yield SimpleNamespace(port=port, uri=f"http://127.0.0.1:{port}", folder=folder)
+
+
+def mlflow_client(uri):
+    from mlflow import MlflowClient
+
+    return MlflowClient(os.fspath(uri), registry_uri=os.fspath(uri))
+
+
+def runs_in(client, experiment="stability-sweep"):
+    """An experiment's parent runs and child runs."""
+    found = client.get_experiment_by_name(experiment)
+    runs = client.search_runs([found.experiment_id]) if found else []
+    children = [run for run in runs if "mlflow.parentRunId" in run.data.tags]
+    return [run for run in runs if run not in children], children
+
+
+class Relay:
+    """Passes connections on to a port while `mode` is "up". "silent" never answers, and "down" hangs up."""
+
+    def __init__(self, port):
+        self.mode = "up"
+        self.requests = bytearray()
+        self._target = port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._held = []
+        self.port = self._listener.getsockname()[1]
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        for connection in (self._listener, *self._held):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            connection.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                server = socket.create_connection(("127.0.0.1", self._target))
+                self._held += [client, server]
+                for ends in ((client, server, self.requests), (server, client, bytearray())):
+                    ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    def _pass_on(self, source, sink, seen):
+        with contextlib.suppress(OSError):
+            while (data := source.recv(2**16)) and self.mode != "down":
+                if self.mode == "up":
+                    seen += data[:1000]
+                    sink.sendall(data)
+        for end in (source, sink):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
