@@ -41,7 +41,7 @@ def source_files(job: Job) -> list[Path]:
     if (first := workload_file(job)) is None:
         return files
     roots = [first.parent, import_root(job, first), *map(Path, job.workload.folders)]
-    waiting = [first]
+    waiting = [*_module_files(roots[1], list(first.parent.relative_to(roots[1]).parts)), first]
     while waiting:
         if (file := waiting.pop()) not in files and not file.is_relative_to(Path(__file__).parent):
             files.append(file)

@@ -89,7 +89,7 @@ def test_any_text_is_one_word_on_one_line_to_bash(text):
     ("uri", "arguments", "message"),
     [
         ("", [], "would be lost with its node: MLFLOW_TRACKING_URI is not set"),
-        ("sqlite:///runs.db", [], "would be lost with its node.*runs.db"),
+        ("sqlite:///runs.db", [], "(?s)would be lost with its node.*runs.db"),
         ("http://localhost:5000", ["--address", "http://head.invalid:8265"], "means the node itself"),
         ("http://mlflow.invalid", ["--address", "ray://head.invalid:10001"], "dashboard"),
         ("", ["--nodes", "2"], "Add --slurm"),
@@ -131,7 +131,7 @@ def test_too_much_data_is_refused_for_ray_and_linked_on_slurm(project, tmp_path)
     with (project.path / "data" / "images.bin").open("wb") as sparse:
         sparse.truncate(bundle.MAX_BYTES + 1)
     job = load_job("sweep.yaml")
-    with pytest.raises(InputError, match=r"The largest: data \(100 MiB\).*\.stabilityignore"):
+    with pytest.raises(InputError, match=r"(?s)The largest: data \(100 MiB\).*\.stabilityignore"):
         bundle.gather(job)
     bundle.gather(job, link_data=True).store(tmp_path)
     assert (tmp_path / "code" / "data").readlink() == project.path / "data"

@@ -69,8 +69,10 @@ def server(tmp_path_factory):
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1]
     command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--artifacts-destination", folder / "artifacts"]
     env = command_environment(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
-    with running(command, folder / "mlflow.log", env=env, ready=lambda: answers(f"http://127.0.0.1:{port}/health")):
-        yield SimpleNamespace(port=port, uri=f"http://127.0.0.1:{port}", folder=folder)
+    uri = f"http://127.0.0.1:{port}"
+    with running(command, folder / "mlflow.log", env=env, ready=lambda: answers(f"{uri}/health")) as process:
+        yield SimpleNamespace(port=port, uri=uri, folder=folder)
+        process.kill()  # it takes seconds to end by itself
 
 
 def mlflow_client(uri):

@@ -21,7 +21,7 @@ from sweeps.reporting import Publisher
 from sweeps.runner import Runner
 from sweeps.tasks import Burst, Phase
 from tests.faults.project import Project, assert_budget_ran_once, everything_in, records_in
-from tests.support import QUADRATIC, command_environment, stability, sweep_in_process
+from tests.support import QUADRATIC, command_environment, stability
 
 
 def here(job, folder):
@@ -209,10 +209,12 @@ def test_a_time_budget_that_ends_midway_gives_an_unconfirmed_answer(clocked, sec
     assert clocked.now <= seconds + 10  # the run that was under way
     assert not getattr(result.recommend(), "confirmed", False)
     assert "time budget" in result.notes[-1]
+    with Ledger(result.folder) as ledger:  # ranges from a bracket that was cut short must not bind a resumption
+        assert (ledger.fact("space") is None) == (bursts < 20)
 
     resumed = sweep.resume(result.folder, changes={"time_budget_seconds": 1000}, open_pool=clocked.pool)
-    whole = sweep_in_process(QUADRATIC, result.folder.parent / "whole", bursts=20)
-    assert resumed.boundary.space == whole.boundary.space
+    assert resumed.boundary.space.learning_rate.low < 0.1 < 2 < resumed.boundary.space.learning_rate.high
+    assert_budget_ran_once(result.folder, 20)
     assert resumed.recommend().confirmed
 
 
