@@ -77,7 +77,7 @@ def _create_database(path: Path) -> None:
             for leftover in (partial, partial.with_name(f"{partial.name}-journal")):
                 leftover.unlink(missing_ok=True)
             # A client would paste the working directory into SQL, which an apostrophe in it breaks.
-            SqlAlchemyStore(f"{store.SQLITE}{partial}", path.with_name(ARTIFACTS).as_uri())
+            SqlAlchemyStore(f"{store.SQLITE}{partial}", path.with_name(ARTIFACTS).as_uri())  # type: ignore[no-untyped-call]
             partial.replace(path)
 
 
