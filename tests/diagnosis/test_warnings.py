@@ -8,6 +8,7 @@ from keras import layers, ops
 
 from sweeps.training.checks import modes
 from tests.diagnosis.cases import LOGITS, diagnose, net, only, table
+from tests.workloads import forms
 
 
 def test_logits_given_to_a_loss_of_probabilities_are_a_fault():
@@ -94,6 +95,10 @@ def test_a_gradient_that_is_finite_in_one_mode_only_is_a_mismatch():
 def test_modes_agree_on_a_healthy_model_with_dropout():
     diagnosis = diagnose(lambda: (net(LOGITS, layers.Dropout(0.5)), table()), opens_sweep=False)
     assert not diagnosis.findings and "Compared XLA with graph mode on 8 " in diagnosis.coverage
+
+
+def test_state_that_a_model_carries_between_steps_is_no_mismatch():
+    assert not diagnose(forms.stateful_rnn, opens_sweep=False).findings
 
 
 def test_a_loss_that_differs_between_devices_is_a_mismatch(monkeypatch):

@@ -110,20 +110,25 @@ def _first_difference(
     half = any("16" in layer.compute_dtype for layer in internals.all_layers(step.model))
     # Each mode and device draws other random numbers, so with any of them only finiteness can be compared.
     random = step.traced is None or graphs.draws_random_numbers(step.traced.ops[0].graph)
+    tolerance = HALF_LOSS_TOLERANCE if half else LOSS_TOLERANCE
+
+    def differ(ours: Reading, theirs: Reading) -> bool:
+        if ours.failed or theirs.failed or random:
+            return ours.failed != theirs.failed
+        same_loss = math.isclose(ours.loss, theirs.loss, rel_tol=tolerance, abs_tol=NEGLIGIBLE)
+        return not (same_loss and math.isclose(ours.norm, theirs.norm, rel_tol=NORM_TOLERANCE, abs_tol=NEGLIGIBLE))
+
+    def afresh(taken: Taken, mode: Mode, device: str | None) -> Reading:
+        step.restore()
+        return step.run(taken.piece.batch, mode=mode, seed=taken.seed, device=device)
+
     deadline, count = time.monotonic() + seconds, 0
     for count, taken in enumerate(own, 1):
-        ours, theirs = taken.reading, step.run(taken.piece.batch, mode=mode, seed=taken.seed, device=device)
-        if ours.failed or theirs.failed:
-            differs = ours.failed != theirs.failed
-        else:
-            differs = not random and not (
-                math.isclose(
-                    ours.loss, theirs.loss, rel_tol=HALF_LOSS_TOLERANCE if half else LOSS_TOLERANCE, abs_tol=NEGLIGIBLE
-                )
-                and math.isclose(ours.norm, theirs.norm, rel_tol=NORM_TOLERANCE, abs_tol=NEGLIGIBLE)
-            )
-        if differs:
-            return count, (taken, theirs)
+        if differ(taken.reading, step.run(taken.piece.batch, mode=mode, seed=taken.seed, device=device)):
+            # A model may carry state from step to step, as a stateful RNN does, so both sides start again alike.
+            ours, theirs = afresh(taken, taken.mode, None), afresh(taken, mode, device)
+            if differ(ours, theirs):
+                return count, (replace(taken, reading=ours), theirs)
         if time.monotonic() > deadline:
             break
     return count, None

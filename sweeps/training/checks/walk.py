@@ -24,7 +24,7 @@ CHUNK_BYTES = 4 * 2**20
 # No time budget reaches this many steps, so no order is drawn for more.
 MAX_STEPS = 500_000
 # How many batches are read of a stream that says it is endless: before a sweep, and for `stability diagnose`.
-ENDLESS_BATCHES = {True: 512, False: 16_384}
+ENDLESS_BATCHES = {True: 512, False: 8192}
 # A generator may be endless without saying so, and must not cost every sweep the whole time budget.
 UNKNOWN_BATCHES = 4096
 # A file that is broken throughout fails on every record; this many of them show that.
