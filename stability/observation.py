@@ -11,6 +11,10 @@ from stability.space import OFF_DISTANCE, Floats, Settings
 
 # The best rate of a slice is read from this many of the most similar bursts that learned.
 NEIGHBOURS = 8
+# Init scales or clips whose logs differ by no more than this (a third) behave alike.
+ALIKE = 0.3
+# A gain that noise cannot turn into none.
+CLEAR_GAIN = 0.25
 # Without a probe, a loss that ends this many times above its start was wrecked, wherever the best rate lies.
 BLIND_ROSE_FACTOR = 2.0
 
@@ -68,14 +72,28 @@ def reconcile(
     off = math.log(max(clips, default=1.0)) + OFF_DISTANCE
     slices = np.array([_slice(o.settings, off) for o in learned])
     losses = np.array([math.inf if o.final_loss is None else o.final_loss for o in learned])
+    clear = np.array([_learned_clearly(o) for o in learned])
     for index in slow:
-        distances = np.square(slices - _slice(judged[index].settings, off)).sum(axis=1)
+        offsets = slices - _slice(judged[index].settings, off)
+        # A tighter clip slows learning down, so bursts with a much looser one say nothing about this one.
+        comparable = offsets[:, 2] <= ALIKE
+        if observations[index].constant_loss is not None:
+            # Its own measurements showed no harm. Only a very similar burst that clearly learned overrules them.
+            comparable &= clear & (offsets[:, 0] <= 0) & (np.abs(offsets[:, 1]) <= ALIKE)
+        elif not comparable.any():
+            comparable[:] = True
+        distances = np.where(comparable, np.square(offsets).sum(axis=1), np.inf)
         count = min(NEIGHBOURS, len(learned))
-        near = np.flatnonzero(distances <= np.partition(distances, count - 1)[count - 1])
-        best = learned[near[np.argmin(losses[near])]]
-        if judged[index].settings.learning_rate > best.settings.learning_rate:
+        near = np.flatnonzero(comparable & (distances <= np.partition(distances, count - 1)[count - 1]))
+        best = learned[near[np.argmin(losses[near])]].settings.learning_rate if len(near) else math.inf
+        if judged[index].settings.learning_rate > best:
             judged[index] = replace(judged[index], outcome=Outcome.COLLAPSED)
     return judged
+
+
+def _learned_clearly(observation: Observation) -> bool:
+    final, constant = observation.final_loss, observation.constant_loss
+    return final is not None and constant is not None and gain(final, constant) >= CLEAR_GAIN
 
 
 def _slice(settings: Settings, off: float) -> Floats:

@@ -17,7 +17,7 @@ from sweeps.config import Config
 from sweeps.errors import InputError
 from sweeps.loop_checks import diagnose_loop
 from sweeps.tasks import Burst, Diagnose, Profile
-from sweeps.workload import users_code
+from sweeps.workload import reports_non_finite, users_code
 
 # Where bracketing starts, and what `check` assumes, unless the loop's parameters have defaults.
 USUAL = Settings(learning_rate=1e-3, batch_size=32)
@@ -68,7 +68,7 @@ class LoopTrainer:
         axes = {name: axis for name in SETTING_NAMES if (axis := getattr(self._config.space, name))}
         base = replace(own, **{name: axis.nearest(getattr(own, name)) for name, axis in axes.items()})
         # A changed batch size is smaller, which shows even where the usual one holds all the data.
-        changes = {
+        changes: dict[str, Any] = {
             "learning_rate": base.learning_rate * 1e3,
             "batch_size": base.batch_size // 4 or 2,
             "init_scale": base.init_scale * 2,
@@ -82,10 +82,7 @@ class LoopTrainer:
                 notes.append("The loop ignores its seed, so replays differ and an unused setting would go unnoticed.")
             for name, value in changes.items():
                 unnamed = self._by_name and name not in self._parameters and not self._takes_any_keyword
-                unchanged = unnamed or (
-                    np.isfinite(losses).all()
-                    and np.array_equal(losses, self._losses(replace(base, **{name: value}), steps))  # type: ignore[arg-type]
-                )
+                unchanged = unnamed or self._repeats(losses, replace(base, **{name: value}))
                 if unchanged and not (name in axes and axes[name].pinned and not unnamed):
                     inert[name] = f"`{self._name}` gives the same losses whatever its value; use it in the loop"
         return Profile(own=own, mode="eager", own_loop=True, inert=inert, notes=tuple(notes))
@@ -110,6 +107,13 @@ class LoopTrainer:
 
     def _losses(self, settings: Settings, steps: int) -> Floats:
         return self._train(settings, self._config.seed, steps).losses
+
+    def _repeats(self, losses: Floats, settings: Settings) -> bool:
+        """Whether other settings give these same finite losses. If they make the loop raise, they took effect."""
+        with contextlib.suppress(Exception):
+            steps = min(EFFECT_STEPS, self._config.steps)
+            return bool(np.isfinite(losses).all()) and np.array_equal(losses, self._losses(settings, steps))
+        return False
 
     def _bind(self, settings: Settings, seed: int, steps: int) -> Any:
         signature = inspect.signature(self._function)
@@ -140,6 +144,10 @@ class LoopTrainer:
                         )
             except (OverflowError, FloatingPointError):
                 rows.append((math.inf,))  # how plain Python numbers diverge
+            except Exception as error:
+                if not reports_non_finite(error):
+                    raise
+                rows.append((math.nan,))
         losses = np.array([row[0] for row in rows])
         if any(len(row) == 1 for row in rows):
             return Trace(losses=losses)

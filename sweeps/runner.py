@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import time
 import traceback
 from collections.abc import Iterator
@@ -19,8 +18,7 @@ from sweeps.config import Job
 from sweeps.environment import keras_home
 from sweeps.errors import InputError
 from sweeps.tasks import Burst, Diagnose, Failure, Inspect, Phase, Profile, Reply, Task
-
-NON_FINITE_WORDS = re.compile(r"\b(nans?|infs?|infinity|non-?finite|not finite)\b", re.IGNORECASE)
+from sweeps.workload import reports_non_finite
 
 
 class Trainer(Protocol):
@@ -82,7 +80,7 @@ class Runner:
                     reply = replace(reply, stream_position=trainer.position(task))
                     reply = replace(reply, trace=trainer.burst(task))
         except (Exception, SystemExit) as error:
-            if isinstance(task, Burst) and _reports_non_finite(error):
+            if isinstance(task, Burst) and reports_non_finite(error):
                 reply = replace(reply, trace=Trace(losses=np.array([np.nan])))
             else:
                 reply = replace(reply, failure=failure_of(error))
@@ -112,11 +110,6 @@ class Runner:
             from sweeps.training.trainer import KerasTrainer
 
             return KerasTrainer(function, self._job.config)
-
-
-def _reports_non_finite(error: BaseException) -> bool:
-    """Whether the workload's own guard, such as `check_numerics`, raised on meeting NaN. That is a measurement."""
-    return not isinstance(error, InputError) and bool(NON_FINITE_WORDS.search(str(error)))
 
 
 def failure_of(error: BaseException) -> Failure:

@@ -5,6 +5,7 @@ import ctypes
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 import threading
 import traceback
@@ -18,6 +19,7 @@ from sweeps.errors import InputError
 
 # Importing TensorFlow and loading a data set fit in this; a script that runs longer is training.
 IMPORT_LIMIT_SECONDS = 180.0
+NON_FINITE_WORDS = re.compile(r"\b(nans?|infs?|infinity|non-?finite|not finite)\b", re.IGNORECASE)
 
 _importing = threading.Event()
 
@@ -186,3 +188,8 @@ def users_code(doing: str) -> Iterator[None]:
         if isinstance(error, SystemExit):
             way_out = 'Move code that reads the command line or exits under `if __name__ == "__main__":`.'
         raise InputError(f"{doing} raised {type(error).__name__}: {str(error).strip()}{where}\n{way_out}") from error
+
+
+def reports_non_finite(error: BaseException) -> bool:
+    """Whether the workload's own guard, such as `check_numerics`, raised on meeting NaN. That is a measurement."""
+    return not isinstance(error, InputError) and bool(NON_FINITE_WORDS.search(str(error)))

@@ -81,3 +81,19 @@ def test_a_known_constant_loss_unmasks_a_model_that_learned_only_the_mean():
     bursts = [blind(0.01, 29000, 2900), blind(1, 29000, 5900)]
     assert reconcile(bursts)[1].outcome is Outcome.STABLE
     assert reconcile(bursts, constant_loss=5900)[1].outcome is Outcome.COLLAPSED
+
+
+@pytest.mark.parametrize(
+    ("other", "outcome"),
+    [
+        ({}, Outcome.COLLAPSED),
+        ({"clip": 0.1}, Outcome.SLOW),
+        ({"init_scale": 4}, Outcome.SLOW),
+        ({"learning_rate": 0.01}, Outcome.SLOW),
+    ],
+    ids=["same slice", "tighter clip", "larger init", "lower rate"],
+)
+def test_a_harmless_looking_burst_diverged_only_if_its_like_learned_at_a_lower_rate(other, outcome):
+    learned = Observation.of(Settings(learning_rate=0.1, batch_size=32), trace(LEARNING))
+    stalled = Observation.of(Settings(**{"learning_rate": 0.5, "batch_size": 32} | other), trace([2.3] * 100))
+    assert reconcile([learned, stalled])[1].outcome is outcome
