@@ -27,6 +27,10 @@ SETTLED = 0.04
 MIN_EFFECTIVE_SHARE = 0.3
 # The proposal is kept wider than the posterior, as importance sampling needs.
 PROPOSAL_INFLATION = 1.15
+# Nor does it get narrower than this many prior standard deviations, over the square root of the bursts.
+NARROWEST = 6.0
+# Past this many bursts, the last round has fewer shapes in proportion.
+FULL_EFFORT_BURSTS = 200
 # Shapes are fitted in groups whose arrays hold about this many numbers, to bound memory.
 GROUP_NUMBERS = 2_000_000
 # No smooth surface follows every slice, and no label is exact. This much doubt, in logs of the rate, stays in
@@ -46,8 +50,8 @@ class Effort:
 
 
 # Steering the next bursts needs only a rough fit; the answer needs a steady 95% bound.
-QUICK = Effort(rounds=0, shapes=0, final_shapes=12, draws=64)
-THOROUGH = Effort(rounds=4, shapes=48, final_shapes=128, draws=800)
+QUICK = Effort(rounds=0, shapes=12, final_shapes=12, draws=64)
+THOROUGH = Effort(rounds=3, shapes=64, final_shapes=384, draws=800)
 
 
 class EdgeFitter:
@@ -63,7 +67,11 @@ class EdgeFitter:
     def fit(self, observations: Sequence[Observation], effort: Effort = THOROUGH) -> Posterior:
         """The posterior given observations, none of which may be an error."""
         problem = _Problem(self._space, observations)
-        for count in [effort.shapes] * effort.rounds + [effort.final_shapes]:
+        # Many bursts make each shape dear, and the posterior so narrow that few are needed.
+        final = 2 * max(
+            int(effort.final_shapes * min(FULL_EFFORT_BURSTS / len(observations), 1) / 2), effort.shapes // 2
+        )
+        for count in [effort.shapes] * effort.rounds + [final]:
             half = self._random.standard_normal((count // 2, len(PRIOR_MEAN)))
             noise = np.vstack([half, -half])
             smooth = self._mean + self._sd * noise
@@ -74,11 +82,13 @@ class EdgeFitter:
             prior = np.log(self._pocket_prior[chosen]) - 0.5 * np.square((smooth - PRIOR_MEAN) / PRIOR_SD).sum(axis=1)
             proposed = np.log(proposal[chosen]) - 0.5 * np.square(noise).sum(axis=1)
             log_weights = np.nan_to_num(evidence + prior - proposed, nan=-1e30)
-            self._adapt(smooth, log_weights)
-            self._pocket_belief = np.bincount(chosen, softmax(log_weights), len(proposal))
+            self._adapt(smooth, log_weights, len(observations))
+            self._pocket_belief = np.bincount(chosen, softmax(log_weights), len(proposal)).astype(float)
 
         spaced = (np.arange(effort.draws) + 0.5) / effort.draws
-        picks = _spread_over(softmax(log_weights), effort.draws, 0.5)
+        # Capping the weights (Ionides, 2008) keeps one lucky shape from deciding the bound.
+        capped = np.minimum(softmax(log_weights), 1 / math.sqrt(final))
+        picks = _spread_over(capped / capped.sum(), effort.draws, 0.5)
         weights = means[picks]
         for pick in np.unique(picks):
             noise = self._random.standard_normal((np.sum(picks == pick), means.shape[1]))
@@ -99,7 +109,7 @@ class EdgeFitter:
         suggested = softmax(np.log(self._pocket_prior) + problem.rough_evidence(shapes))
         return np.asarray(0.45 * (self._pocket_belief + suggested) + 0.1 * self._pocket_prior)
 
-    def _adapt(self, shapes: Floats, log_weights: Floats) -> None:
+    def _adapt(self, shapes: Floats, log_weights: Floats, bursts: int) -> None:
         for power in 0.7 ** np.arange(40):
             weights = softmax(power * log_weights)
             if 1 / np.square(weights).sum() >= MIN_EFFECTIVE_SHARE * len(weights):
@@ -109,7 +119,10 @@ class EdgeFitter:
         # A few shapes are a noisy guide, so the proposal moves only as far as their number warrants.
         trust = len(shapes) / (len(shapes) + 12)
         self._mean = trust * mean + (1 - trust) * self._mean
-        self._sd = np.minimum(np.sqrt(trust * variance + (1 - trust) * self._sd**2), PRIOR_SD * PROPOSAL_INFLATION)
+        narrowest = PRIOR_SD * min(NARROWEST / math.sqrt(bursts), 0.8)
+        self._sd = np.clip(
+            np.sqrt(trust * variance + (1 - trust) * self._sd**2), narrowest, PRIOR_SD * PROPOSAL_INFLATION
+        )
 
 
 def _spread_over(chances: Floats, count: int, offset: float) -> NDArray[np.intp]:
