@@ -69,7 +69,7 @@ class Trace:
     gradient_norms: Floats = field(default_factory=lambda: np.empty(0))
     probe: Probe | None = None
     moved: float | None = None  # distance that the weights travelled, over their initial norm
-    non_finite_variable: str | None = None  # the first weight, statistic or optimizer slot that ended so
+    non_finite_variable: str | None = None  # the weight, statistic or optimizer slot where that began
     most_moved_variable: str | None = None  # relative to its own initial norm
     skipped_steps: int = 0
     loss_scale: float | None = None

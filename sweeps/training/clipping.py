@@ -14,6 +14,7 @@ from sweeps.training import internals
 
 # Stands for the norm on a step that made no update.
 NO_UPDATE = -1.0
+NOTHING_MEASURED = [NO_UPDATE] * 3
 
 
 def own_clipping(optimizer: Any) -> tuple[ClipMode, float | None]:
@@ -35,12 +36,15 @@ def _values(gradient: Any) -> tf.Tensor:
 
 
 class Clipper:
-    """Takes over an optimizer's clipping. After a step, `measured` holds (global norm, the size that is clipped)."""
+    """Takes over an optimizer's clipping.
+
+    After a step, `measured` holds the global norm, the size that is clipped, and which gradient was the largest.
+    """
 
     def __init__(self, optimizer: Any, mode: ClipMode) -> None:
         self.threshold = tf.Variable(float("inf"))
-        self.measured = tf.Variable([NO_UPDATE, NO_UPDATE])
-        self.was_called = False
+        self.measured = tf.Variable(NOTHING_MEASURED)
+        self.gradients = 0  # how many the traced step passes
         # Keras's global clipping makes sparse gradients dense, which changes Adam's update of repeated rows.
         # So a model that has them is traced twice, with `densify` on and off.
         self.sparse = False
@@ -50,7 +54,7 @@ class Clipper:
         internals.before_clipping(optimizer, self._clip)
 
     def _clip(self, gradients: list[Any]) -> list[Any]:
-        self.was_called = True
+        self.gradients = len(gradients)
         squares = [tf.cast(tf.reduce_sum(tf.square(_values(g))), tf.float32) for g in gradients]
         norm = tf.sqrt(tf.add_n(squares))
         threshold = self.threshold.read_value()
@@ -66,7 +70,10 @@ class Clipper:
                 gradients = [tf.convert_to_tensor(g) if self.densify else g for g in gradients]
             scales = [tf.minimum(threshold / own, 1.0) for own in norms]
             clipped = [_values(g) * tf.cast(scale, g.dtype) for g, scale in zip(gradients, scales, strict=True)]
-        self.measured.assign(tf.stack([norm, size]))
+        # Backpropagation spreads NaN towards the input, so of the broken gradients the last is nearest its origin.
+        backwards = tf.stack(squares[::-1])
+        largest = len(squares) - 1 - tf.argmax(tf.where(tf.math.is_nan(backwards), float("inf"), backwards))
+        self.measured.assign(tf.stack([norm, size, tf.cast(largest, tf.float32)]))
         return [
             tf.IndexedSlices(values, g.indices, g.dense_shape) if isinstance(g, tf.IndexedSlices) else values
             for g, values in zip(gradients, clipped, strict=True)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from stability import Trace
 from sweeps.tasks import Burst
 from sweeps.training.built import Built
-from sweeps.training.clipping import NO_UPDATE
+from sweeps.training.clipping import NOTHING_MEASURED
 from sweeps.training.loop import loss_in
 from sweeps.training.probe import Observer, Yardstick
 
@@ -44,7 +44,7 @@ def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None) -> Tr
     traces = []
 
     def at_end(losses: list[float]) -> None:
-        record = np.column_stack([losses, np.full((len(losses), 2), NO_UPDATE)])
+        record = np.column_stack([losses, np.tile(NOTHING_MEASURED, (len(losses), 1))])
         trace = Observer(built, yardstick).trace(record, first=first, start=start, batch_size=batch_size, clip=None)
         traces.append(replace(trace, gradient_norms=np.empty(0), skipped_steps=0))  # `fit` shows no gradients
 

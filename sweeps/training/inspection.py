@@ -34,7 +34,7 @@ def inspect_trainer(trainer: "KerasTrainer", workers: int) -> Profile:
     measurable = trainer.yardstick is not None
     with users_code("Training the model"):
         mode, mode_note = _choose_mode(trainer, workers)
-    if not trainer.clipper.was_called:
+    if not trainer.clipper.gradients:
         raise InputError(
             f"`train_step` never applies gradients with `self.optimizer`, so no setting would reach it. {OWN_LOOP_HINT}"
         )

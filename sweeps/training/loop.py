@@ -12,10 +12,11 @@ from sweeps.errors import InputError
 from sweeps.tasks import Mode
 from sweeps.training import batches
 from sweeps.training.batches import Batch, Run
-from sweeps.training.clipping import NO_UPDATE, Clipper
+from sweeps.training.clipping import NOTHING_MEASURED, Clipper
 
 # The columns of what the loop records for each step.
-LOSS, NORM, CLIP_SIZE = range(3)
+COLUMNS = 4
+LOSS, NORM, CLIP_SIZE, LARGEST = range(COLUMNS)
 
 
 def loss_in(logs: Any) -> Any:
@@ -71,7 +72,7 @@ class Loop:
         def step(index: tf.Tensor, record: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
             parts = iter(chunk)
             batch = batches.each(lambda _: tf.gather(next(parts), index), self._spec)
-            self._clipper.measured.assign([NO_UPDATE, NO_UPDATE])
+            self._clipper.measured.assign(NOTHING_MEASURED)
             self._model.reset_metrics()  # otherwise the loss that a step reports is a running mean
             loss = tf.reduce_mean(tf.cast(loss_in(self._model.train_step(batch)), tf.float32))
             row = tf.concat([loss[None], self._clipper.measured.read_value()], axis=0)
@@ -84,8 +85,8 @@ class Loop:
         stop, record, _ = tf.while_loop(
             lambda index, _, finite: tf.logical_and(finite, index < bounds[1]),
             step,
-            (bounds[0], tf.zeros([tf.shape(chunk[0])[0], 3]), tf.constant(True)),
-            shape_invariants=(tf.TensorShape([]), tf.TensorShape([None, 3]), tf.TensorShape([])),
+            (bounds[0], tf.zeros([tf.shape(chunk[0])[0], COLUMNS]), tf.constant(True)),
+            shape_invariants=(tf.TensorShape([]), tf.TensorShape([None, COLUMNS]), tf.TensorShape([])),
             parallel_iterations=1,
         )
         return record, stop

@@ -1,14 +1,16 @@
 """A Keras workload in a worker: built and traced once, then reset for each burst."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from stability import Settings, Trace
 from stability.diagnosis import Diagnosis
-from stability.space import ClipMode
+from stability.space import ClipMode, Floats
 from sweeps.config import Config
 from sweeps.tasks import Burst, Diagnose, Mode, Profile
 from sweeps.training import internals
@@ -20,7 +22,7 @@ from sweeps.training.clipping import Clipper, own_clipping
 from sweeps.training.confirm import fit_and_trace
 from sweeps.training.initial import Restart, fingerprint, random_weights, redraw, seed_states, select_scaled
 from sweeps.training.inspection import inspect_trainer
-from sweeps.training.loop import Loop
+from sweeps.training.loop import LARGEST, LOSS, Loop
 from sweeps.training.probe import Observer, Yardstick, make_yardstick
 from sweeps.training.schedule import RateControl
 from sweeps.workload import users_code
@@ -90,7 +92,16 @@ class KerasTrainer:
         self.rate.set(settings.learning_rate, steps)
         start = observer.measure()
         record = self.loop.train(runs, mode=mode, clip=settings.clip)
-        return observer.trace(record, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip)
+        trace = observer.trace(record, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip)
+        return replace(trace, non_finite_variable=self._first_to_blow_up(record) or trace.non_finite_variable)
+
+    def _first_to_blow_up(self, record: Floats) -> str | None:
+        """One non-finite step ruins every weight, so ask which gradient led at the last step with a finite loss."""
+        leaders = record[np.isfinite(record[:, LOSS]) & (record[:, LARGEST] >= 0), LARGEST]
+        if np.isfinite(record).all() or not len(leaders):
+            return None
+        weights = self.built.model.trainable_weights
+        return weights[int(leaders[-1])].path if self.clipper.gradients == len(weights) else None
 
     def confirm(self, burst: Burst) -> Trace:
         yardstick = self.yardstick

@@ -119,3 +119,12 @@ def test_a_rare_class_does_not_make_a_dead_model_look_trained():
         trace = burst(trainer, replace(USUAL, learning_rate=rate), steps=200)
         assert np.median(trace.losses[-20:]) < 0.9 * trainer.yardstick.constant_loss  # most batches hold no positive
         assert label(trace).diverged
+
+
+def test_a_non_finite_burst_names_the_layer_where_it_began_and_not_the_first_one():
+    def build():
+        root = keras.layers.Lambda(lambda x: x + tf.sqrt(x - x))
+        middle = (keras.layers.Dense(5, name="before_the_root"), root)
+        return forms.compiled(forms.mlp(*middle)), forms.table()
+
+    assert "/before_the_root/" in burst(trainer_for(build), USUAL).non_finite_variable
