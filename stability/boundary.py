@@ -84,15 +84,16 @@ class Boundary:
         used = [o for o in measured if o.settings.batch_size not in excluded] or measured
         posterior = EdgeFitter(space, seed=seed).fit(used)
         diverged = np.array([o.outcome.diverged for o in used], dtype=float)
-        calibration = None
-        if len(used) >= MIN_CALIBRATION_BURSTS and 0 < diverged.sum() < len(used):
+        risks = posterior.risks([o.settings for o in used]).mean(axis=0)
+        both_sides, calibration = 0 < diverged.sum() < len(used), None
+        if len(used) >= MIN_CALIBRATION_BURSTS and both_sides:
             calibration = Calibration.of(held_out_risks(posterior, used), diverged)
         return cls(
             posterior=posterior,
             bursts=len(used),
             diverged=int(diverged.sum()),
             highest_survivor=_highest_survivor([o for o in observations if o.settings.batch_size not in excluded]),
-            progress=Progress.fit(space, used, posterior.risks([o.settings for o in used]).mean(axis=0)),
+            progress=Progress.fit(space, used, risks, posterior.weights.mean(axis=0) if both_sides else None),
             calibration=calibration,
             exclusions=tuple(excluded[size] for size in sorted(excluded)),
         )

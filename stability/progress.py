@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stability.edge import Basis
 from stability.observation import Observation
 from stability.outcome import Outcome, gain
 from stability.space import Floats, Settings, Space
@@ -20,6 +21,7 @@ PRIOR_MEDIANS = np.array([3.5, 3.0, 2.5, 3.0, 0.04])
 PRIOR_LOG_SD = 0.7
 # Bursts at the very edge scatter widely. The noise of each grows with its risk, by this factor at risk 1.
 EDGE_NOISE = 8.0
+_STORED = ("points", "gains", "risks", "scales", "edge")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,9 +33,13 @@ class Progress:
     gains: Floats
     risks: Floats
     scales: Floats
+    # The mean weights of the edge, if there is one. Rates count from it: what lifts the edge slows learning too.
+    edge: Floats | None = None
 
     @classmethod
-    def fit(cls, space: Space, observations: Sequence[Observation], risks: Floats) -> "Progress | None":
+    def fit(
+        cls, space: Space, observations: Sequence[Observation], risks: Floats, edge: Floats | None = None
+    ) -> "Progress | None":
         """Fit to the observations that did not diverge, given each one's risk. None if none of them learned."""
         from scipy.optimize import minimize  # slow to import, and not needed to answer from a stored fit
 
@@ -46,7 +52,7 @@ class Progress:
             return None
         rows = sorted(rows, key=lambda row: round(row[2], 1))[:MAX_POINTS]
         settings, gains, kept_risks = zip(*rows, strict=True)
-        data = {"points": _points(space, settings), "gains": np.array(gains), "risks": np.array(kept_risks)}
+        data = {"points": _points(space, settings, edge), "gains": np.array(gains), "risks": np.array(kept_risks)}
 
         def surprise(log_scales: Floats) -> float:
             model = cls(space=space, scales=np.exp(log_scales), **data)
@@ -58,11 +64,11 @@ class Progress:
         start = np.log(PRIOR_MEDIANS)
         bounds = [(value - 3, value + 3) for value in start]
         best = minimize(surprise, start, method="L-BFGS-B", bounds=bounds, options={"maxiter": 10})
-        return cls(space=space, scales=np.exp(best.x), **data)
+        return cls(space=space, scales=np.exp(best.x), edge=edge, **data)
 
     def predict(self, settings: Sequence[Settings]) -> tuple[Floats, Floats]:
         """The expected gain of each settings, and that expectation's standard deviation."""
-        similarity = self._kernel(_points(self.space, settings))
+        similarity = self._kernel(_points(self.space, settings, self.edge))
         pull = similarity @ self._inverse
         mean = pull @ self.gains  # far from every burst, no gain is assumed
         unexplained = np.maximum(1 - (pull * similarity).sum(axis=1), 0)
@@ -89,12 +95,13 @@ class Progress:
         return np.asarray((1 + distance) * np.exp(-distance))
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name).tolist() for name in ("points", "gains", "risks", "scales")}
+        return {name: array.tolist() for name in _STORED if (array := getattr(self, name)) is not None}
 
     @classmethod
     def from_dict(cls, space: Space, stored: dict[str, Any]) -> "Progress":
         return cls(space=space, **{name: np.array(values, dtype=float) for name, values in stored.items()})
 
 
-def _points(space: Space, settings: Sequence[Settings]) -> Floats:
-    return np.column_stack([np.log([s.learning_rate for s in settings]), space.slice_positions(settings)])
+def _points(space: Space, settings: Sequence[Settings], edge: Floats | None) -> Floats:
+    log_rates = np.log([s.learning_rate for s in settings]) - (0 if edge is None else Basis(space)(settings) @ edge)
+    return np.column_stack([log_rates, space.slice_positions(settings)])

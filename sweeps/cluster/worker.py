@@ -90,7 +90,7 @@ def _unusable_gpu(host: str) -> str | None:
         return None
     return (
         f"{host} has a GPU that TensorFlow cannot use, so its bursts run on the CPU. "
-        "Install the CUDA libraries there with `pip install 'stability-sweep[gpu]'`, and check `nvidia-smi`."
+        "Install the CUDA libraries there with our `[gpu]` extra (`pip install '.[gpu]'`), and check `nvidia-smi`."
     )
 
 
