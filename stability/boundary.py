@@ -9,6 +9,7 @@ import numpy as np
 
 from stability import pockets
 from stability.calibration import Calibration
+from stability.crashes import highest_survivor, measured_space
 from stability.edge import FLOOR, POCKET, Basis, Posterior
 from stability.exclusion import Exclusion, failing_batch_sizes
 from stability.inference import EdgeFitter, held_out_risks
@@ -24,8 +25,6 @@ CONFIDENCE = 0.95
 BAND = 0.9
 # Cross-validation on fewer bursts than this would report noise.
 MIN_CALIBRATION_BURSTS = 20
-# Fewer crashes than this may lie at high rates by chance.
-MIN_CRASHES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +65,7 @@ class Boundary:
     progress: Progress | None = None
     calibration: Calibration | None = None
     exclusions: tuple[Exclusion, ...] = ()
+    measured: Space | None = None  # the part of the space in which bursts ran, if they only crashed in the rest
 
     @classmethod
     def fit(
@@ -82,6 +82,7 @@ class Boundary:
         if not measured:
             raise ValueError("A boundary needs at least one burst that did not end in an error.")
         used = [o for o in measured if o.settings.batch_size not in excluded] or measured
+        allowed = [o for o in observations if o.settings.batch_size not in excluded]
         posterior = EdgeFitter(space, seed=seed).fit(used)
         diverged = np.array([o.outcome.diverged for o in used], dtype=float)
         risks = posterior.risks([o.settings for o in used]).mean(axis=0)
@@ -92,9 +93,10 @@ class Boundary:
             posterior=posterior,
             bursts=len(used),
             diverged=int(diverged.sum()),
-            highest_survivor=_highest_survivor([o for o in observations if o.settings.batch_size not in excluded]),
+            highest_survivor=highest_survivor(allowed),
             progress=Progress.fit(space, used, risks, posterior.weights.mean(axis=0) if both_sides else None),
             calibration=calibration,
+            measured=measured_space(space, allowed),
             exclusions=tuple(excluded[size] for size in sorted(excluded)),
         )
 
@@ -125,7 +127,7 @@ class Boundary:
         """The posterior mean chance that each settings diverge within a burst; NaN where that is unknown."""
         risks = self.posterior.risks(settings).mean(axis=0)
         for index, one in enumerate(settings):
-            if self.space.outside(one):
+            if (self.measured or self.space).outside(one):
                 risks[index] = np.nan
             elif exclusion := self.exclusion(one.batch_size):
                 risks[index] = 1.0 if exclusion.diverges else np.nan
@@ -170,6 +172,8 @@ class Boundary:
         if outside := self.space.outside(settings):
             parts = [f"{n} {show(getattr(settings, n))} (swept: {getattr(self.space, n)})" for n in outside]
             return replace(unknown, reason=f"Outside what was swept: {'; '.join(parts)}.")
+        if self.measured and (outside := self.measured.outside(settings)):
+            return replace(unknown, reason=f"Every burst with such a value of {' and '.join(outside)} crashed.")
         if exclusion := self.exclusion(settings.batch_size):
             reason = f"Batch size {settings.batch_size} is ruled out: {exclusion.reason}."
             return replace(unknown, reason=reason, risk=1.0 if exclusion.diverges else None)
@@ -198,12 +202,15 @@ class Boundary:
         return f"Some bursts failed far below the edge, probably {where}. A lower rate does not cure that."
 
     def _covers(self, settings: Settings) -> bool:
-        return not set(self.space.outside(settings)) - {"learning_rate"} and not self.exclusion(settings.batch_size)
+        return not set((self.measured or self.space).outside(settings)) - {"learning_rate"} and not self.exclusion(
+            settings.batch_size
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values from which `from_dict` gives the same answers, bit for bit."""
         return {
             "space": asdict(self.space),
+            "measured": asdict(self.measured) if self.measured else None,
             "bursts": self.bursts,
             "diverged": self.diverged,
             "highest_survivor": self.highest_survivor,
@@ -225,6 +232,7 @@ class Boundary:
             raise ValueError("The stored posterior holds numbers that are not finite.")
         return cls(
             posterior=Posterior(space=space, weights=weights, shapes=shapes),
+            measured=Space.from_dict(stored["measured"]) if stored.get("measured") else None,
             bursts=stored["bursts"],
             diverged=stored["diverged"],
             highest_survivor=stored["highest_survivor"],
@@ -232,12 +240,3 @@ class Boundary:
             calibration=Calibration.from_dict(stored["calibration"]) if stored["calibration"] else None,
             exclusions=tuple(Exclusion(**exclusion) for exclusion in stored["exclusions"]),
         )
-
-
-def _highest_survivor(observations: Sequence[Observation]) -> float | None:
-    """The highest rate that survived. If crashes gather at high rates, they may hide divergence: stay below them."""
-    survived = [o.settings.learning_rate for o in observations if o.outcome in (Outcome.STABLE, Outcome.SLOW)]
-    crashed = [o.settings.learning_rate for o in observations if o.outcome is Outcome.ERROR]
-    if survived and len(crashed) >= MIN_CRASHES and np.median(crashed) > np.quantile(survived, 0.9):
-        survived = [rate for rate in survived if rate < min(crashed)]
-    return max(survived, default=None)

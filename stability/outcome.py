@@ -14,6 +14,8 @@ LEARNED_GAIN = 0.1
 EXPLODED_FACTOR = 4.0
 # The same where the start is only one noisy batch and no constant output's loss is known.
 BLIND_EXPLODED_FACTOR = 10.0
+# A trained model whose loss rose that far is wrecked, even below the constant's, once it lost this share of its lead.
+FORGOTTEN = 0.25
 # Too low a rate leaves the weights near their start; too high a one moves them by over half their norm.
 MOVED_FAR = 0.5
 # A rise of the loss, on the same examples, that the jitter of a healthy run does not reach.
@@ -84,7 +86,8 @@ class Trace:
     def final_loss(self) -> float:
         """The loss at inference, or halfway to that of the last steps if they were worse: it may be a lucky moment."""
         if self.probe is None:
-            return float(np.mean(_tail(self.losses, BLIND_TAIL_SHARE)))
+            ending = np.median(_tail(self.losses, TAIL_SHARE))
+            return float(np.maximum(np.mean(_tail(self.losses, BLIND_TAIL_SHARE)), ending))
         training = float(np.median(_tail(self.losses, TAIL_SHARE))) - self.probe.penalty
         return float(np.maximum(self.probe.final_loss, (self.probe.final_loss + training) / 2))
 
@@ -161,6 +164,12 @@ def _label_probed(trace: Trace, probe: Probe) -> Outcome:
     tail = _tail(trace.losses, TAIL_SHARE)
     ordinary = max(probe.start_loss, probe.constant_loss, float(trace.losses[0]))
     if above(float(np.median(tail)), ordinary, EXPLODED_FACTOR):
+        return Outcome.EXPLODED
+    known = probe.constant_loss - probe.start_loss
+    if (
+        above(probe.final_loss, probe.start_loss, EXPLODED_FACTOR)
+        and 0 < FORGOTTEN * known < probe.final_loss - probe.start_loss
+    ):
         return Outcome.EXPLODED
     dead = probe.final_spread < DEAD_SPREAD * probe.start_spread and (
         probe.final_spread <= DEAD_SPREAD * probe.final_size

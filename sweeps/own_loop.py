@@ -60,6 +60,15 @@ class LoopTrainer:
                 f"Write it as `def {self._name}(settings, seed, steps):` and yield each step's loss."
             ) from None
 
+    def find_files(self) -> None:
+        """Run a step, and raise only if that misses a file: then another working directory may be the right one."""
+        try:
+            with users_code(f"`{self._name}`"):
+                self._losses(USUAL, 1)
+        except InputError as error:
+            if isinstance(error.__cause__, FileNotFoundError):
+                raise
+
     def inspect(self, workers: int) -> Profile:
         defaults = {
             n: p.default for n, p in self._parameters.items() if n in SETTING_NAMES and p.default is not p.empty
@@ -83,7 +92,9 @@ class LoopTrainer:
             for name, value in changes.items():
                 unnamed = self._by_name and name not in self._parameters and not self._takes_any_keyword
                 unchanged = unnamed or self._repeats(losses, replace(base, **{name: value}))
-                if unchanged and not (name in axes and axes[name].pinned and not unnamed):
+                if unchanged and name in axes and axes[name].pinned and not unnamed:
+                    notes.append(f"{name} is pinned, but `{self._name}` gives the same losses whatever its value.")
+                elif unchanged:
                     inert[name] = f"`{self._name}` gives the same losses whatever its value; use it in the loop"
         return Profile(own=own, mode="eager", own_loop=True, inert=inert, notes=tuple(notes))
 

@@ -106,7 +106,10 @@ class Runner:
         with keras_home():
             function = self._job.workload.load()
             if own_loop.is_own_loop(function):
-                return own_loop.LoopTrainer(function, self._job.config)
+                loop = own_loop.LoopTrainer(function, self._job.config)
+                if len(self._job.workload.folders) > 1:
+                    loop.find_files()
+                return loop
             from sweeps.training.trainer import KerasTrainer
 
             return KerasTrainer(function, self._job.config)

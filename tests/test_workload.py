@@ -11,7 +11,7 @@ import pytest
 from sweeps import workload
 from sweeps.config import load_job
 from sweeps.errors import InputError
-from tests.support import WORKLOADS, command_environment, profile_of, runner_for
+from tests.support import WORKLOADS, command_environment, profile_of, run_burst, runner_for
 
 # As a notebook's cells would: a function in `__main__`, with no file behind it, that uses globals.
 NOTEBOOK = """
@@ -82,6 +82,13 @@ def test_a_file_finds_its_siblings_its_package_and_data_beside_it_or_in_the_work
     for name in ("my_code", "my_code.loop_parts", "my_code.fit", "loop_parts"):
         monkeypatch.delitem(sys.modules, name, raising=False)
     assert profile_of(runner_for("../project/my_code/fit.py:train")).inert == {}
+
+
+def test_a_loop_that_opens_a_file_beside_it_finds_it_from_another_folder(tmp_path):
+    (tmp_path / "scale.txt").write_text("3")
+    loop = "def train(learning_rate, seed, steps):\n    yield from [learning_rate * float(open('scale.txt').read())] * steps\n"
+    (tmp_path / "opens.py").write_text(loop)
+    assert run_burst(runner_for(f"{tmp_path}/opens.py:train"), learning_rate=2).losses[0] == 6
 
 
 def test_a_module_in_the_working_folder_is_found(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ what people mean, so the schema does the reading.
 
 import codecs
 import itertools
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -130,7 +131,8 @@ class _Reader:
         spaced = any(b.start_mark.index - a.end_mark.index > 1 for a, b in itertools.pairwise(node.value))
         # `[8,32,128]` is a list. `[0,5]` and `[1,5, 2]` hold a decimal comma, but batch sizes have no decimals.
         for index in reversed(range(len(joined))):
-            if joined[index] and (values[index] == "0" or (spaced and location[-1:] != ("batch_size",))):
+            leading_zero = joined[index] and (values[index] == "0" or re.match(r"0\d", values[index + 1]))
+            if leading_zero or (joined[index] and spaced and location[-1:] != ("batch_size",)):
                 values[index : index + 2] = [f"{values[index]},{values[index + 1]}"]
         return values
 

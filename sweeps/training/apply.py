@@ -12,7 +12,7 @@ from sweeps.tasks import ScaledWeight
 from sweeps.training import internals
 from sweeps.training.clipping import set_clipping
 from sweeps.training.initial import mirrors
-from sweeps.training.schedule import ScaledSchedule, find_peak, schedule_of
+from sweeps.training.schedule import ScaledSchedule, find_peak, schedule_of, shorten_own_warmup
 
 APPLIED_MARK = "stability_sweep_init_scale"
 
@@ -36,13 +36,15 @@ def apply_settings(
     if settings.init_scale != 1:
         _scale(model, settings.init_scale, scaled)
 
+    if within_steps is not None:
+        shorten_own_warmup(optimizer, within_steps)
     if schedule is None:
         optimizer.learning_rate = float(settings.learning_rate)
     else:
-        peak = find_peak(schedule)
+        peak = find_peak(schedule, optimizer)
         reached = peak.step if within_steps is None else peak.warmup_within(within_steps)
         warmup = (peak.step, reached) if reached < peak.step else (0, 0)
-        optimizer.learning_rate = ScaledSchedule(schedule, settings.learning_rate / peak.rate, *warmup)
+        optimizer.learning_rate = ScaledSchedule(schedule, settings.learning_rate / peak.rate, *warmup, peak.start)
     set_clipping(optimizer, clip_mode, settings.clip)
     model.train_function = None  # a step that is already traced would keep the old clipping
 

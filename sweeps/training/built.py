@@ -2,18 +2,20 @@
 
 import contextlib
 import inspect
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from sweeps.errors import InputError
 from sweeps.training import batches, internals
 from sweeps.training.arrays import ArraySource
 from sweeps.training.batches import Batch
-from sweeps.training.initial import Origins
+from sweeps.training.initial import Origins, carried_states
 from sweeps.training.streams import StreamSource, is_stream
 from sweeps.workload import users_code
 
@@ -33,6 +35,7 @@ class Built:
     source: ArraySource | StreamSource
     origins: Origins
     example: Batch  # a small batch, as tensors
+    randomness: frozenset[bytes]  # the global generators' states after `build`; they repeat if it seeds them
 
 
 def build_workload(build: Build, *, seed: int, like: Built | None = None, with_optimizer: bool = True) -> Built:
@@ -42,12 +45,15 @@ def build_workload(build: Build, *, seed: int, like: Built | None = None, with_o
     with origins.recording():
         keras.utils.set_random_seed(seed)
         model, arguments = _call(build, name)
+        states = (random.getstate(), np.random.get_state()[1:3], tf.compat.v1.get_seed(0))
         _check_model(model, like, name)
         with users_code("Reading the data"):
             source = _source(arguments, model, reopen=lambda: _call(build, name)[1]["x"])
             if isinstance(source, StreamSource):
                 source.like(like.source) if like and isinstance(like.source, StreamSource) else source.survey()
-            if rows := declared_batch_size(model):
+            rows = None
+            if is_stateful(model):
+                rows = next((state.shape[0] for state in carried_states(model)), source.own_batch_size)
                 source.own_batch_size, source.fixed_batch_size = rows, True
                 source.spec = batches.each(lambda spec: tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype), source.spec)
             first = like.example if like else batches.cut(source.sample()[0], slice(rows or 2))
@@ -58,12 +64,13 @@ def build_workload(build: Build, *, seed: int, like: Built | None = None, with_o
                 _create_optimizer_state(model, example)
     if not model.trainable_weights:
         raise InputError("The model has no trainable weights. Unfreeze the layers that should learn.")
-    return Built(model=model, source=source, origins=origins, example=example)
+    randomness = frozenset(repr(state).encode() for state in states)
+    return Built(model=model, source=source, origins=origins, example=example, randomness=randomness)
 
 
-def declared_batch_size(model: keras.Model) -> int | None:
-    """The batch size that the model's inputs insist on, as a stateful RNN's do."""
-    return next((tensor.shape[0] for tensor in getattr(model, "inputs", None) or ()), None)
+def is_stateful(model: keras.Model) -> bool:
+    """Whether an RNN carries a state for each row of a batch, which fixes the batch size."""
+    return any(getattr(layer, "stateful", False) for layer in internals.all_layers(model))
 
 
 def create_weights(model: keras.Model, example: Batch) -> None:

@@ -151,6 +151,11 @@ def carried_states(model: keras.Model) -> list[Any]:
     return [state for layer in stateful for state in keras.tree.flatten(getattr(layer, "states", None) or [])]
 
 
+def plain_variables(model: keras.Model) -> list[Any]:
+    """The `tf.Variable`s that layers hold, such as a step counter. Keras does not list these either."""
+    return [v for layer in internals.all_layers(model) for v in vars(layer).values() if isinstance(v, tf.Variable)]
+
+
 def redraw(model: keras.Model, initializers: dict[int, Any], seed: int) -> None:
     """Give a model whose `build` fixes its own seed the weights and dropout of another."""
     seeds = iter(np.random.default_rng(seed).integers(1, 2**31 - 1, len(initializers) + len(model.variables)))
@@ -174,8 +179,8 @@ class Restart:
         self._mirrors = {index: mirrors(model, self._weights[index]) for index in {*initializers, *self._scaled}}
         self._states = seed_states(model)
         self._generator = keras.random.SeedGenerator(0)
-        variables = (*self._weights, *carried_states(model), *model.optimizer.variables)
-        self._saved = {id(variable): (variable, tf.identity(variable.value)) for variable in variables}
+        variables = (*self._weights, *carried_states(model), *plain_variables(model), *model.optimizer.variables)
+        self._saved = {id(variable): (variable, tf.identity(variable)) for variable in variables}
         self._assign = tf.function(self._assign_all, autograph=False)
 
     def __call__(self, seed: int, init_scale: float) -> list[tf.Tensor]:

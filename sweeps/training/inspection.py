@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
+from sweeps.config.schema import MIN_STEPS
 from sweeps.errors import InputError
 from sweeps.plan import CONFIRM_FACTOR, batch_sizes
 from sweeps.tasks import Mode, Profile
 from sweeps.training import internals
 from sweeps.training.batches import Run
-from sweeps.training.built import OWN_LOOP_HINT, build_workload, declared_batch_size
+from sweeps.training.built import OWN_LOOP_HINT, build_workload, is_stateful
 from sweeps.training.streams import FUNCTION_HINT
 from sweeps.workload import users_code
 
@@ -31,6 +32,12 @@ MIN_COMPILE_SECONDS = 1.0
 def inspect_trainer(trainer: "KerasTrainer", workers: int) -> Profile:
     model, source, config = trainer.built.model, trainer.built.source, trainer.config
     build_workload(trainer.build, seed=config.seed + 1, like=trainer.built, with_optimizer=False)
+    updates = config.steps // (internals.inner_optimizer(model).gradient_accumulation_steps or 1)
+    if updates < MIN_STEPS:
+        raise InputError(
+            f"With this gradient accumulation, a burst of {config.steps} steps makes {updates} updates, "
+            "which shows nothing. Multiply `steps` by the optimizer's `gradient_accumulation_steps`."
+        )
     measurable = trainer.yardstick is not None
     with users_code("Training the model"):
         mode, mode_note = _choose_mode(trainer, workers)
@@ -44,11 +51,13 @@ def inspect_trainer(trainer: "KerasTrainer", workers: int) -> Profile:
         inert["init_scale"] = (
             "no trainable weight is freshly drawn at random; name the ones to scale with `init_weights`"
         )
-    if declared_batch_size(model):
-        inert["batch_size"] = "the model's `Input` fixes the batch size"
+    if is_stateful(model):
+        inert["batch_size"] = "a stateful RNN keeps a state for each row of a batch"
     elif source.fixed_batch_size:
         inert["batch_size"] = f"the batches differ in shape, so they cannot be cut anew. {FUNCTION_HINT}"
     notes = [mode_note, _warmup_note(trainer)]
+    if updates < config.steps:
+        notes.append(f"Gradients accumulate, so a burst makes {updates} updates. The risk speaks of no more than that.")
     if not measurable:
         notes.append(
             "The loss cannot be measured outside `train_step`, so learning is judged from the training losses alone."
@@ -76,7 +85,8 @@ def inspect_trainer(trainer: "KerasTrainer", workers: int) -> Profile:
 
 
 def _warmup_note(trainer: "KerasTrainer") -> str:
-    peak, steps = trainer.rate.peak, trainer.config.steps
+    steps = trainer.config.steps
+    peak = max(filter(None, (trainer.rate.peak, trainer.own_warmup)), key=lambda peak: peak.step, default=None)
     if peak is None or peak.warmup_within(steps) == peak.step:
         return ""
     confirming = peak.warmup_within(steps * CONFIRM_FACTOR)

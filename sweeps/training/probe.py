@@ -14,9 +14,9 @@ from stability.outcome import Probe, Trace
 from stability.space import Floats
 from sweeps.training import batches, internals
 from sweeps.training.batches import Batch, Source
-from sweeps.training.built import Built, declared_batch_size, has_own_step, traced
+from sweeps.training.built import Built, has_own_step, is_stateful, traced
 from sweeps.training.constant import constant_loss, data_loss
-from sweeps.training.initial import carried_states, seed_states
+from sweeps.training.initial import carried_states, plain_variables, seed_states
 from sweeps.training.loop import CLIP_SIZE, LOSS, NORM, loss_in
 
 # Enough examples to tell a tenth's gain from none, at a few percent of a burst's cost.
@@ -43,7 +43,7 @@ def make_yardstick(built: Built) -> Yardstick | None:
     try:
         outputs = internals.forward(model, built.example[0], training=False)
         size = max(PROBE_BATCH_BYTES // batches.row_bytes((built.example, outputs)), source.own_batch_size, 2)
-        exact = declared_batch_size(model)
+        exact = source.own_batch_size if is_stateful(model) else None
         examples, sample = (
             _split(data, exact or size, whole=bool(exact)) for data in (_spread_over_targets(source), source.sample())
         )
@@ -102,8 +102,13 @@ class Observer:
         ]
         # What a forward pass may change: dropout seeds, layer statistics, and the state of a stateful RNN.
         statistics = [variable for layer in self._norms for variable in layer.non_trainable_variables]
-        self._touched = [*seed_states(self._model), *carried_states(self._model), *statistics]
-        self._declared_batch_size = declared_batch_size(self._model)
+        self._touched = [
+            *seed_states(self._model),
+            *carried_states(self._model),
+            *plain_variables(self._model),
+            *statistics,
+        ]
+        self._declared_batch_size = built.source.own_batch_size if is_stateful(self._model) else None
         self._evaluate = traced(self._model, self._evaluate_batch, [self._spec])
         self._examine = tf.function(self._examine_variables, autograph=False)
         self._update = traced(self._model, self._update_statistics, [self._spec[0]])
@@ -114,12 +119,12 @@ class Observer:
             return None
         examples = self._yardstick.examples
         touched = self._touched
-        saved = [tf.identity(variable.value) for variable in touched]
+        saved = [tf.identity(variable) for variable in touched]
         if self._norms:
             self._settle(examples, self._declared_batch_size or batch_size)
         rows = np.array([self._evaluate(batch).numpy() for batch in examples], dtype=float)
         for variable, value in zip(touched, saved, strict=True):
-            variable.value.assign(value)
+            variable.assign(value)
         with np.errstate(invalid="ignore"):
             return np.asarray(np.average(rows, axis=0, weights=[batches.size(batch) for batch in examples]))
 

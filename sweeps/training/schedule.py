@@ -21,7 +21,8 @@ WARMUP_SHARE = 0.5
 @dataclass(frozen=True, kw_only=True)
 class Peak:
     rate: float
-    step: int
+    step: int  # counted from `start`
+    start: int = 0  # the steps that a loaded optimizer has already made
 
     def warmup_within(self, steps: int) -> int:
         """The step at which a run of `steps` reaches the peak."""
@@ -40,10 +41,24 @@ def schedule_of(optimizer: Any) -> Any | None:
     return None
 
 
-def find_peak(schedule: Any) -> Peak:
+def shorten_own_warmup(optimizer: Any, steps: int) -> Peak | None:
+    """Fit a warm-up that is part of the optimizer, as in a schedule-free one, into a run. Returns what it was."""
+    if not isinstance(getattr(optimizer, "warmup_steps", None), int):
+        return None
+    peak = Peak(rate=1.0, step=optimizer.warmup_steps)
+    optimizer.warmup_steps = peak.warmup_within(steps)
+    return peak
+
+
+def find_peak(schedule: Any, optimizer: Any) -> Peak:
+    """The highest rate that still lies ahead of the optimizer."""
+    start = int(np.asarray(optimizer.iterations)) * (optimizer.gradient_accumulation_steps or 1)
+
     @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)], autograph=False)
     def rates(steps: tf.Tensor) -> tf.Tensor:
-        return tf.map_fn(lambda step: tf.cast(schedule(step), tf.float64), steps, fn_output_signature=tf.float64)
+        return tf.map_fn(
+            lambda step: tf.cast(schedule(start + step), tf.float64), steps, fn_output_signature=tf.float64
+        )
 
     steps = np.unique(np.geomspace(1, LAST_STEP, 1500).astype(np.int64)) - 1
     for _ in range(3):
@@ -54,23 +69,27 @@ def find_peak(schedule: Any) -> Peak:
         searched, steps = steps, np.unique(np.concatenate([steps, *near]).astype(np.int64))
     step = int(searched[np.argmax(values >= values.max() * (1 - PEAK_TOLERANCE))])
     if not 0 < values.max() < np.inf or step > LAST_STEP // 2:
-        raise InputError("The learning-rate schedule has no finite, positive peak to sweep. Cap it, or give a number.")
-    return Peak(rate=float(f"{values.max():.6g}"), step=step)
+        raise InputError(
+            f"The learning-rate schedule has no finite, positive peak from step {start:,} on. "
+            "Cap it, or compile the model with a new optimizer."
+        )
+    return Peak(rate=float(f"{values.max():.6g}"), step=step, start=start)
 
 
 @keras.saving.register_keras_serializable(package="stability_sweep")
 class ScaledSchedule(keras.optimizers.schedules.LearningRateSchedule):
-    """A schedule times `factor`, whose first `warmup` steps are compressed into `compressed` steps."""
+    """A schedule times `factor`, whose `warmup` steps from `start` on are compressed into `compressed` steps."""
 
-    def __init__(self, schedule: Any, factor: Any, warmup: int = 0, compressed: Any = 0) -> None:
+    def __init__(self, schedule: Any, factor: Any, warmup: int = 0, compressed: Any = 0, start: int = 0) -> None:
         self.schedule, self.factor, self.warmup, self.compressed = schedule, factor, warmup, compressed
+        self.start = start
 
     def __call__(self, step: Any) -> tf.Tensor:
         if self.warmup:
-            now, compressed = tf.cast(step, tf.int64), tf.cast(self.compressed, tf.int64)
+            now, compressed = tf.cast(step, tf.int64) - self.start, tf.cast(self.compressed, tf.int64)
             sped_up = now * self.warmup // tf.maximum(compressed, 1)
             step = tf.cast(
-                tf.where(now < compressed, sped_up, now - compressed + self.warmup),
+                self.start + tf.where(now < compressed, sped_up, now - compressed + self.warmup),
                 tf.convert_to_tensor(step).dtype,
             )
         rate = tf.convert_to_tensor(self.schedule(step))
@@ -96,14 +115,16 @@ class RateControl:
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
         schedule = schedule_of(optimizer)
-        self.peak = None if schedule is None else find_peak(schedule)
+        self.peak = None if schedule is None else find_peak(schedule, optimizer)
         if self.peak is None:
             self.own = float(f"{float(optimizer.learning_rate.numpy()):.6g}")
         else:
             self.own = self.peak.rate
             self._factor = tf.Variable(1.0, dtype=tf.float64)
             self._compressed = tf.Variable(0, dtype=tf.int64)
-            optimizer.learning_rate = ScaledSchedule(schedule, self._factor, self.peak.step, self._compressed)
+            optimizer.learning_rate = ScaledSchedule(
+                schedule, self._factor, self.peak.step, self._compressed, self.peak.start
+            )
 
     def set(self, rate: float, steps: int) -> None:
         if self.peak is None:

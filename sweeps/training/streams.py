@@ -79,7 +79,7 @@ class Reader:
             if starting:
                 raise InputError("The data yields no batch. Check its paths and filters, and `drop_remainder`.")
             return None
-        parts = tuple(item) if isinstance(item, tuple) else (item,)
+        parts = tuple(item) if isinstance(item, tuple | list) else (item,)
         batch = batches.each(lambda part: batches.trainable_dtype(batches.as_array(part)), parts)
         return batches.with_class_weights(batch, self._class_weight)
 
@@ -109,6 +109,7 @@ class Reader:
 def recut(reader: Reader, batch_size: int | None, *, drop_remainder: bool = False) -> Iterator[Batch]:
     """Endless batches of `batch_size` rows (None: as they come), each epoch ending in a short one."""
     held: list[Batch] = []
+    dropped_epochs = 0
     while True:
         batch = reader.read()
         if batch_size is None:
@@ -126,6 +127,11 @@ def recut(reader: Reader, batch_size: int | None, *, drop_remainder: bool = Fals
                 f"The data's batches differ in shape, so they cannot be cut anew. {FUNCTION_HINT}."
             ) from None
         whole = count - count % batch_size
+        dropped_epochs = dropped_epochs + 1 if drop_remainder and not whole else 0
+        if dropped_epochs > 2:  # the first two may be an epoch's remainder, and one that a burst joined late
+            raise InputError(
+                f"The data has {count} rows and drops short batches, so batch size {batch_size} gets none."
+            )
         yield from (batches.cut(joined, slice(start, start + batch_size)) for start in range(0, whole, batch_size))
         held = [batches.cut(joined, slice(whole, None))] if whole < count else []
         if batch is None and held and not drop_remainder:

@@ -24,7 +24,7 @@ from sweeps.training.initial import Restart, fingerprint, random_weights, redraw
 from sweeps.training.inspection import inspect_trainer
 from sweeps.training.loop import LARGEST, LOSS, Loop
 from sweeps.training.probe import Observer, Yardstick, make_yardstick
-from sweeps.training.schedule import RateControl
+from sweeps.training.schedule import RateControl, shorten_own_warmup
 from sweeps.workload import users_code
 
 # Where bracketing starts if the optimizer's own rate is zero, as it is when a callback sets it.
@@ -49,6 +49,7 @@ class KerasTrainer:
         self.clipper = Clipper(optimizer, self.clip_mode)
         with users_code("The learning-rate schedule"):
             self.rate = RateControl(optimizer)
+        self.own_warmup = shorten_own_warmup(optimizer, config.steps)
         self.own = Settings(
             learning_rate=self.rate.own or FALLBACK_RATE,
             batch_size=self.built.source.own_batch_size,
@@ -107,7 +108,8 @@ class KerasTrainer:
         yardstick = self.yardstick
         fresh = build_workload(self.build, seed=burst.seed, like=self.built, with_optimizer=False)
         initializers = random_weights(fresh.model, fresh.origins)
-        if self._draws(fresh.model, initializers) & self._first_draws:  # `build` fixes its own seed
+        repeated = self._draws(fresh.model, initializers) & self._first_draws
+        if repeated or fresh.randomness & self.built.randomness:  # `build` fixes its own seed
             redraw(fresh.model, initializers, burst.seed)
             keras.utils.set_random_seed(burst.seed)
         apply_settings(

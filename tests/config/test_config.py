@@ -124,7 +124,9 @@ def test_all_problems_are_reported_together_with_their_lines(tmp_path):
     assert [part in line for part, line in zip(expected, message.splitlines(), strict=True)] == [True] * 10, message
 
 
-@pytest.mark.parametrize("typed", ["{low: 0,001, high: 1}", "{low: 0.1, high: 2,5}", "[0,5]", "[1,5, 2]", "1,5"])
+@pytest.mark.parametrize(
+    "typed", ["{low: 0,001, high: 1}", "{low: 0.1, high: 2,5}", "[0,5]", "[1,5, 2]", "[512,1,024]", "1,5"]
+)
 def test_a_decimal_comma_is_never_read_as_two_values(tmp_path, typed):
     assert "has a comma" in refusal(tmp_path, f"workload: digits\nspace:\n  init_scale: {typed}\n")
 

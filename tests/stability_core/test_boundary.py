@@ -96,6 +96,20 @@ def test_errors_are_left_out_of_the_fit():
     assert Boundary.fit(SPACE, bursts + errors).to_dict() == Boundary.fit(SPACE, bursts).to_dict()
 
 
+@pytest.mark.parametrize(
+    ("crashes", "change"),
+    [(lambda s: s.init_scale > 2, {"init_scale": 4}), (lambda s: s.clip is not None, {"clip": 1})],
+)
+def test_settings_at_which_bursts_only_crashed_are_not_safe(crashes, change):
+    bursts = [
+        Observation(settings=o.settings, outcome=Outcome.ERROR) if crashes(o.settings) else o for o in known.simulate()
+    ]
+    found = Boundary.from_dict(Boundary.fit(SPACE, bursts).to_dict())
+    assert found.check(OWN).safe
+    assert "crashed" in found.check(replace(OWN, **change)).reason
+    assert found.max_safe_rates([replace(OWN, **change)]) == [None]
+
+
 def test_a_recommendation_keeps_its_headroom_and_learns_well(boundary):
     chosen = recommend(boundary, own=OWN)
     assert chosen.learning_rate <= chosen.max_safe_learning_rate / 2

@@ -55,6 +55,15 @@ def test_label(burst, outcome):
     assert label(burst) is outcome
 
 
+def test_a_trained_model_that_loses_its_lead_has_exploded_though_it_beats_a_constant():
+    assert label(trace([0.02, *[1.9] * 99])) is Outcome.EXPLODED
+    assert label(trace([0.02, *[0.1] * 99])) is Outcome.STABLE
+
+
+def test_from_losses_alone_a_late_blow_up_is_not_stable():
+    assert label(Trace(losses=np.array([2.3, *[0.05] * 179, *[4.6] * 20]))) is not Outcome.STABLE
+
+
 def test_the_step_of_failure_is_the_first_bad_one():
     assert failure_step(trace([2, 3, np.inf]), Outcome.NON_FINITE) == 2
     assert failure_step(trace([2, 3, 50, 900, 2.3]), Outcome.COLLAPSED) == 2

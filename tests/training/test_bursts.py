@@ -128,3 +128,20 @@ def test_a_non_finite_burst_names_the_layer_where_it_began_and_not_the_first_one
         return forms.compiled(forms.mlp(*middle)), forms.table()
 
     assert "/before_the_root/" in burst(trainer_for(build), USUAL).non_finite_variable
+
+
+def test_a_plain_variable_of_the_model_starts_afresh_in_each_burst():
+    class Annealed(forms.OwnStep):
+        def train_step(self, data):
+            self.count.assign_add(1)
+            return super().train_step(data)
+
+    def build():
+        model = Annealed()
+        model.count = tf.Variable(0)
+        return forms.compiled(model), forms.table()
+
+    trainer = trainer_for(build)
+    for _ in range(2):
+        burst(trainer, USUAL, steps=7)
+    assert trainer.built.model.count.numpy() == 7

@@ -150,3 +150,9 @@ def test_ten_times_the_rows_of_a_stream_barely_raise_peak_memory():
     small, large = map(int, done.stdout.split())
     print(f"peak memory: {small} KiB, then {large} KiB")
     assert large <= 1.2 * small
+
+
+def test_a_batch_size_above_the_rows_of_a_stream_that_drops_short_batches_is_an_error_and_no_hang():
+    trainer = trainer_for(lambda: (forms.compiled(forms.mlp()), rows(100).batch(32, drop_remainder=True)))
+    with pytest.raises(InputError, match="batch size 128 gets none"):
+        burst(trainer, replace(SETTINGS, batch_size=128))

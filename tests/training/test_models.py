@@ -144,6 +144,28 @@ def test_a_warm_up_longer_than_the_burst_is_compressed_and_that_is_said():
     assert label(confirmation(trainer, replace(settings, learning_rate=1e30))).diverged
 
 
+def test_the_peak_of_a_loaded_optimizers_schedule_is_the_highest_rate_still_ahead():
+    def build():
+        model, data = with_schedule(keras.optimizers.schedules.CosineDecay(0.1, 100, alpha=1e-4))()
+        model.optimizer.iterations.assign(500)
+        return model, data
+
+    trainer = trainer_for(build)
+    assert trainer.own.learning_rate == pytest.approx(1e-5)
+    for run in (burst, confirmation):
+        assert label(run(trainer, replace(USUAL, learning_rate=1000.0))).diverged
+
+
+def test_a_warm_up_inside_the_optimizer_is_compressed_too():
+    def build():
+        return forms.compiled(forms.mlp(), keras.optimizers.ScheduleFreeAdamW(warmup_steps=10**6)), forms.table()
+
+    trainer = trainer_for(build, steps=40, bursts=4)
+    assert any("warm-up of 1,000,000 steps was compressed to 20 " in note for note in trainer.inspect(1).notes)
+    for run in (burst, confirmation):
+        assert run(trainer, replace(USUAL, learning_rate=100.0)).moved > 10
+
+
 def test_early_loss_scale_skips_are_not_divergence_and_endless_ones_are():
     def build(loss):
         model, data = forms.mixed_float16()
@@ -200,6 +222,10 @@ class ByHand(forms.Net):
         (lambda: (forms.sequential()[0], (forms.table()[0], np.zeros(7))), r"\[200, 7\] rows"),
         (lambda: (forms.sequential()[0], (np.zeros((9, 4)), np.zeros(9))), "Calling the model on its data"),
         (lambda: (*forms.sequential(), {"callbacks": []}), "callbacks among the arguments"),
+        (
+            lambda: (forms.compiled(forms.mlp(), keras.optimizers.SGD(gradient_accumulation_steps=256)), forms.table()),
+            "makes 0 updates",
+        ),
         (with_schedule(lambda: 0.1), "plain function"),
         (lambda kept=[]: kept[0] if kept else kept.append(forms.sequential()) or kept[0], "share trainable weights"),
     ],

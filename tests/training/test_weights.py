@@ -144,3 +144,14 @@ def test_apply_needs_an_example_for_a_model_without_weights(tmp_path):
         kernels.append(model.weights[0].numpy())
     np.testing.assert_array_equal(kernels[1], kernels[0] * 2)
     assert (float(model.optimizer.learning_rate.numpy()), model.optimizer.global_clipnorm) == (0.25, 0.5)
+
+
+def test_confirmations_differ_when_build_fixes_its_seed_and_draws_nothing():
+    def build():
+        keras.utils.set_random_seed(42)
+        model, _ = forms.fine_tuning()
+        model.layers[-1].set_weights([np.eye(6, 3), np.zeros(3)])
+        return model, forms.table(1600)
+
+    trainer = trainer_for(build)
+    assert not np.array_equal(*(confirmation(trainer, USUAL, steps=5, seed=seed).losses for seed in (1, 2)))

@@ -252,7 +252,7 @@ class Batches(keras.utils.PyDataset):
         return ROWS // 20
 
     def __getitem__(self, index):
-        return self.x[index * 20 : index * 20 + 20], self.y[index * 20 : index * 20 + 20]
+        return [self.x[index * 20 : index * 20 + 20], self.y[index * 20 : index * 20 + 20]]
 
 
 def py_dataset():
@@ -260,7 +260,7 @@ def py_dataset():
 
 
 def generator():
-    return compiled(mlp()), (Batches()[index] for index in range(10))
+    return compiled(mlp()), (tuple(Batches()[index]) for index in range(10))
 
 
 def _padded(batch_size):
