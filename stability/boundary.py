@@ -83,6 +83,7 @@ class Boundary:
             raise ValueError("A boundary needs at least one burst that did not end in an error.")
         used = [o for o in measured if o.settings.batch_size not in excluded] or measured
         allowed = [o for o in observations if o.settings.batch_size not in excluded]
+        ran = measured_space(space, allowed)
         posterior = EdgeFitter(space, seed=seed).fit(used)
         diverged = np.array([o.outcome.diverged for o in used], dtype=float)
         risks = posterior.risks([o.settings for o in used]).mean(axis=0)
@@ -93,10 +94,10 @@ class Boundary:
             posterior=posterior,
             bursts=len(used),
             diverged=int(diverged.sum()),
-            highest_survivor=highest_survivor(allowed),
+            highest_survivor=highest_survivor([o for o in allowed if not (ran and ran.outside(o.settings))]),
             progress=Progress.fit(space, used, risks, posterior.weights.mean(axis=0) if both_sides else None),
             calibration=calibration,
-            measured=measured_space(space, allowed),
+            measured=ran,
             exclusions=tuple(excluded[size] for size in sorted(excluded)),
         )
 

@@ -86,7 +86,8 @@ def test_a_file_finds_its_siblings_its_package_and_data_beside_it_or_in_the_work
 
 def test_a_loop_that_opens_a_file_beside_it_finds_it_from_another_folder(tmp_path):
     (tmp_path / "scale.txt").write_text("3")
-    loop = "def train(learning_rate, seed, steps):\n    yield from [learning_rate * float(open('scale.txt').read())] * steps\n"
+    loop = "def train(learning_rate, seed, steps):\n"
+    loop += "    yield from [learning_rate * float(open('scale.txt').read())] * steps\n"
     (tmp_path / "opens.py").write_text(loop)
     assert run_burst(runner_for(f"{tmp_path}/opens.py:train"), learning_rate=2).losses[0] == 6
 

@@ -105,7 +105,7 @@ class ArraySource:
     def seek(self, batch_size: int, position: int) -> None:
         """The seed alone decides the order of arrays."""
 
-    def fit_arguments(self, batch_size: int, steps: int, seed: int) -> dict[str, Any]:
-        if self._rows < SHORT_EPOCH_STEPS * batch_size:
+    def fit_arguments(self, batch_size: int, steps: int, seed: int, *, vary_order: bool) -> dict[str, Any]:
+        if vary_order or self._rows < SHORT_EPOCH_STEPS * batch_size:
             return {"x": (self.take(rows) for rows in self.order(batch_size, steps, seed)), "shuffle": False}
         return self._fit | {"batch_size": batch_size}

@@ -47,8 +47,11 @@ class Source(Protocol):
 
     def seek(self, batch_size: int, position: int) -> None: ...
 
-    def fit_arguments(self, batch_size: int, steps: int, seed: int) -> dict[str, Any]:
-        """What to pass to plain `fit` to train on this data at a batch size."""
+    def fit_arguments(self, batch_size: int, steps: int, seed: int, *, vary_order: bool) -> dict[str, Any]:
+        """What to pass to plain `fit` to train on this data at a batch size.
+
+        `fit` shuffles arrays alike under every seed. With `vary_order` the seed decides their order.
+        """
 
 
 def leaves(nest: Any) -> list[Any]:

@@ -36,7 +36,7 @@ class _Recorder(keras.callbacks.Callback):
             self._at_end(self._losses)  # now, before `fit` replaces the weights with their moving average
 
 
-def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None) -> Trace:
+def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None, *, vary_order: bool) -> Trace:
     """Train a model that already has the burst's settings."""
     model, batch_size = built.model, burst.settings.batch_size
     start = Observer(built, yardstick).measure()
@@ -50,7 +50,7 @@ def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None) -> Tr
 
     model.steps_per_execution = 1
     recorder = _Recorder(burst.steps, at_end)
-    data = built.source.fit_arguments(batch_size, burst.steps, burst.seed)
+    data = built.source.fit_arguments(batch_size, burst.steps, burst.seed, vary_order=vary_order)
     model.fit(**data, epochs=burst.steps, verbose=0, callbacks=[recorder])
     if not traces:
         raise RuntimeError(f"`fit` ended before {burst.steps} steps: the data ran out, or the model stopped training.")

@@ -255,7 +255,7 @@ class StreamSource:
             with contextlib.suppress(tf.errors.OpError):  # the recorded worker read past it too
                 reader.read()
 
-    def fit_arguments(self, batch_size: int, steps: int, seed: int) -> dict[str, Any]:
+    def fit_arguments(self, batch_size: int, steps: int, seed: int, *, vary_order: bool) -> dict[str, Any]:
         if self._by_size:
             data = self._made(batch_size)
         elif self._unbatched:

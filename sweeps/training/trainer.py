@@ -119,7 +119,7 @@ class KerasTrainer:
             scaled=self.scaled,
             within_steps=burst.steps,
         )
-        return fit_and_trace(fresh, burst, yardstick)
+        return fit_and_trace(fresh, burst, yardstick, vary_order=not initializers)
 
     @staticmethod
     def _draws(model: keras.Model, drawn: Iterable[int]) -> set[bytes]:

@@ -37,7 +37,7 @@ LEARNING = np.linspace(2.3, 0.3, 100)
         (trace(np.geomspace(2.3, 1e9, 100), moved=99), Outcome.EXPLODED),
         (trace([2.3] * 100, moved=9, spreads=(0.1, 0.01)), Outcome.COLLAPSED),
         (trace([2.3] * 100, moved=0.1, spreads=(0.1, 0.0)), Outcome.COLLAPSED),
-        (trace(np.linspace(0.1, 2.3, 100), moved=0.1), Outcome.COLLAPSED),
+        (trace(np.linspace(1.0, 2.3, 100), moved=0.1), Outcome.COLLAPSED),
         (trace(LEARNING, final=40), Outcome.COLLAPSED),
         (trace([2.3] * 100, moved=0.001, spreads=(0.1, 0.09)), Outcome.SLOW),
         (trace(np.linspace(90, 9, 100), moved=0.05, spreads=(50, 8)), Outcome.SLOW),
