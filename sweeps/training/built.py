@@ -45,7 +45,7 @@ def build_workload(build: Build, *, seed: int, like: Built | None = None, with_o
     with origins.recording():
         keras.utils.set_random_seed(seed)
         model, arguments = _call(build, name)
-        states = (random.getstate(), np.random.get_state()[1:3], tf.compat.v1.get_seed(0))
+        states = (random.getstate(), np.random.get_state(), tf.compat.v1.get_seed(0))
         _check_model(model, like, name)
         with users_code("Reading the data"):
             source = _source(arguments, model, reopen=lambda: _call(build, name)[1]["x"])
