@@ -131,8 +131,9 @@ def failure_step(trace: Trace, outcome: Outcome) -> int | None:
         return int(np.argmax(broken))
     if outcome is Outcome.NON_FINITE:
         return len(trace.losses) - 1
-    spiked = [above(loss, float(trace.losses[0]), EXPLODED_FACTOR) for loss in trace.losses]
-    return int(np.argmax(spiked if any(spiked) else trace.losses))
+    first = float(trace.losses[0])
+    spiked = trace.losses > first + (EXPLODED_FACTOR - 1) * abs(first)  # `above`, for all steps at once
+    return int(np.argmax(spiked if spiked.any() else trace.losses))
 
 
 def _tail(losses: Floats, share: float) -> Floats:

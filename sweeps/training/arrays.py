@@ -1,8 +1,8 @@
 """Data held in arrays or frames, batched as `fit` batches it: shuffled epochs that end in a short batch."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -77,17 +77,33 @@ class ArraySource:
 
     def order(self, batch_size: int, steps: int, seed: int) -> list[Any]:
         """The rows of each step."""
+        return [rows[:size] for rows, size in zip(*self._padded_order(batch_size, steps, seed), strict=True)]
+
+    def _padded_order(self, batch_size: int, steps: int, seed: int) -> tuple[Any, Any]:
+        """The rows of each step as one matrix, and how many of each step's count."""
         random = np.random.default_rng(seed)
-        needed = min(steps * batch_size, self._rows)
+        batch_size, needed = min(batch_size, self._rows), min(steps * batch_size, self._rows)
+        per_epoch = math.ceil(needed / batch_size)
+        epochs = np.zeros((math.ceil(steps / per_epoch), per_epoch * batch_size), np.int64)
+        for epoch in epochs:
+            epoch[:needed] = random.choice(self._rows, needed, replace=False) if self._shuffle else np.arange(needed)
+        sizes = np.minimum(needed - np.arange(steps) % per_epoch * batch_size, batch_size)
+        return epochs.reshape(-1, batch_size)[:steps], sizes
 
-        def epochs() -> Iterator[Any]:
-            while True:
-                rows = random.choice(self._rows, needed, replace=False) if self._shuffle else np.arange(needed)
-                yield from (rows[start : start + batch_size] for start in range(0, needed, batch_size))
-
-        return list(itertools.islice(epochs(), steps))
+    @cached_property
+    def _resident(self) -> Batch | None:
+        """All the data on the training device, if it is in memory and no larger than a chunk."""
+        mapped = any(isinstance(array, np.memmap) for array in batches.leaves(self.arrays))
+        if mapped or self._rows * self._row_bytes > batches.CHUNK_BYTES:
+            return None
+        # A constant stays on the host, and would be copied to a GPU in every call.
+        tensors: Batch = batches.each(lambda array: tf.identity(tf.constant(array)), self.take(np.arange(self._rows)))
+        return tensors
 
     def runs(self, batch_size: int, steps: int, seed: int, *, pad: bool) -> Iterator[Run]:
+        if self._resident is not None:
+            rows, sizes = (part.astype(np.int32) for part in self._padded_order(batch_size, steps, seed))
+            return iter([Run(chunk=self._resident, rows=rows, sizes=sizes, start=0, stop=steps)])
         batch_size = min(batch_size, self._rows)
         window = batches.chunk_steps(steps, batch_size * self._row_bytes)
         short_batches = math.ceil(window / math.ceil(self._rows / batch_size))
@@ -95,7 +111,7 @@ class ArraySource:
             self.order(batch_size, steps, seed),
             window=window,
             shape=len,
-            stack=lambda rows: self.take(np.array(rows)),
+            joined=lambda rows: self.take(np.concatenate(rows)),
             length=lambda rows: (window if len(rows[0]) == batch_size else short_batches) if pad else len(rows),
         )
 

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from sweeps.errors import InputError
 
@@ -19,13 +20,20 @@ CHUNK_BYTES = 16 * 2**20
 MAX_CHUNK_STEPS = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Run:
-    """Steps `start` to `stop` of a chunk: equally shaped batches, stacked along a new first axis."""
+    """Steps `start` to `stop` of one compiled call. Step `i` trains on the examples `rows[i, :sizes[i]]` of `chunk`."""
 
-    chunk: Batch
+    chunk: Batch  # as tensors
+    rows: NDArray[np.int32]
+    sizes: NDArray[np.int32]
     start: int
     stop: int
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """Each size once, largest first. XLA compiles the step for each of them."""
+        return sorted(set(self.sizes.tolist()), reverse=True)
 
 
 class Source(Protocol):
@@ -61,6 +69,12 @@ def leaves(nest: Any) -> list[Any]:
 def each(function: Callable[..., Any], *nests: Any) -> Any:
     """Map over nests, leaving None in place."""
     return tf.nest.map_structure(lambda *items: None if items[0] is None else function(*items), *nests)
+
+
+def packed(values: Iterable[Any], *, like: Any) -> Any:
+    """The reverse of `leaves`."""
+    parts = iter(values)
+    return each(lambda _: next(parts), like)
 
 
 def size(batch: Batch) -> int:
@@ -140,7 +154,7 @@ def grouped(
     *,
     window: int,
     shape: Callable[[Any], Any],
-    stack: Callable[[list[Any]], Batch],
+    joined: Callable[[list[Any]], Batch],
     length: Callable[[list[Any]], int],
 ) -> Iterator[Run]:
     """Group consecutive items into runs, `window` items at a time, with one chunk per shape.
@@ -150,11 +164,19 @@ def grouped(
     iterator = iter(items)
     while taken := list(itertools.islice(iterator, window)):
         shapes = [shape(item) for item in taken]
-        chunks, used = {}, dict.fromkeys(shapes, 0)
+        whole, used = {}, dict.fromkeys(shapes, 0)
         for key in used:
             alike = [item for item, own in zip(taken, shapes, strict=True) if own == key]
-            chunks[key] = each(tf.constant, stack(alike + alike[-1:] * (length(alike) - len(alike))))
+            steps = length(alike)
+            whole[key] = _in_order(joined(alike + alike[-1:] * (steps - len(alike))), steps)
         for key, run in itertools.groupby(shapes):
             count = len(list(run))
-            yield Run(chunks[key], used[key], used[key] + count)
+            yield replace(whole[key], start=used[key], stop=used[key] + count)
             used[key] += count
+
+
+def _in_order(chunk: Batch, steps: int) -> Run:
+    """A chunk cut into so many equal batches."""
+    rows = np.arange(size(chunk), dtype=np.int32).reshape(steps, -1)
+    sizes = np.full(steps, rows.shape[1], np.int32)
+    return Run(chunk=each(tf.constant, chunk), rows=rows, sizes=sizes, start=0, stop=steps)

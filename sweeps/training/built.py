@@ -96,6 +96,15 @@ def traced(model: keras.Model, function: Callable[..., Any], signature: Any = No
     return function if model.run_eagerly else tf.function(function, autograph=False, input_signature=signature)
 
 
+def traced_flat(model: keras.Model, function: Callable[[Any], Any], spec: Any) -> Any:
+    """A function of one nest, traced to take the nest's tensors one by one. Such a call costs half as much."""
+
+    def flat(*tensors: tf.Tensor) -> Any:
+        return function(batches.packed(tensors, like=spec))
+
+    return flat if model.run_eagerly else traced(model, flat).get_concrete_function(*batches.leaves(spec))
+
+
 def _create_optimizer_state(model: keras.Model, example: Batch) -> None:
     if model.run_eagerly:
         if not model.optimizer.built:

@@ -39,13 +39,14 @@ class _Recorder(keras.callbacks.Callback):
 def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None, *, vary_order: bool) -> Trace:
     """Train a model that already has the burst's settings."""
     model, batch_size = built.model, burst.settings.batch_size
-    start = Observer(built, yardstick).measure()
+    observer = Observer(built, yardstick)
+    start = observer.measure()
     first = [tf.identity(weight.value) for weight in model.trainable_weights]
     traces = []
 
     def at_end(losses: list[float]) -> None:
         record = np.column_stack([losses, np.tile(NOTHING_MEASURED, (len(losses), 1))])
-        trace = Observer(built, yardstick).trace(record, first=first, start=start, batch_size=batch_size, clip=None)
+        trace = observer.trace(record, first=first, start=start, batch_size=batch_size, clip=None)
         traces.append(replace(trace, gradient_norms=np.empty(0), skipped_steps=0))  # `fit` shows no gradients
 
     model.steps_per_execution = 1

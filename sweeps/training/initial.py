@@ -10,7 +10,7 @@ import fnmatch
 import hashlib
 import random
 from collections.abc import Iterator, Sequence
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any
 
 import keras
@@ -181,19 +181,22 @@ class Restart:
         self._generator = keras.random.SeedGenerator(0)
         variables = (*self._weights, *carried_states(model), *plain_variables(model), *model.optimizer.variables)
         self._saved = {id(variable): (variable, tf.identity(variable)) for variable in variables}
-        self._assign = tf.function(self._assign_all, autograph=False)
+        self._own = [index for index, initializer in initializers.items() if not _is_seedable(initializer)]
 
     def __call__(self, seed: int, init_scale: float) -> list[tf.Tensor]:
         """Returns the trainable weights' first values."""
-        own = {
-            index: draw(initializer, self._weights[index], (seed + index) % 2**31)
-            for index, initializer in self._initializers.items()
-            if not _is_seedable(initializer)
-        }
-        first: list[tf.Tensor] = self._assign(tf.constant(seed, tf.int64), tf.constant(init_scale, tf.float64), own)
+        own = (draw(self._initializers[index], self._weights[index], (seed + index) % 2**31) for index in self._own)
+        first: list[tf.Tensor] = self._assign(tf.constant(seed, tf.int64), tf.constant(init_scale, tf.float64), *own)
         return first
 
-    def _assign_all(self, seed: tf.Tensor, init_scale: tf.Tensor, own: dict[int, tf.Tensor]) -> list[tf.Tensor]:
+    @cached_property
+    def _assign(self) -> Any:
+        own = (tf.TensorSpec(self._weights[index].shape, self._weights[index].dtype) for index in self._own)
+        function = tf.function(self._assign_all, autograph=False)
+        return function.get_concrete_function(tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.float64), *own)
+
+    def _assign_all(self, seed: tf.Tensor, init_scale: tf.Tensor, *drawn: tf.Tensor) -> list[tf.Tensor]:
+        own = dict(zip(self._own, drawn, strict=True))
         for number, state in enumerate([self._generator.state, *self._states]):
             state.assign(tf.cast(tf.stack([(seed * 1009 + number) % (2**31 - 2), 0]), state.dtype))
         values = {key: saved for key, (_, saved) in self._saved.items()}

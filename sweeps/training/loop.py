@@ -1,6 +1,6 @@
 """The compiled loop: many steps of the user's own `train_step` in one call, left at the first non-finite value."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import keras
@@ -17,6 +17,11 @@ from sweeps.training.clipping import NOTHING_MEASURED, Clipper
 # The columns of what the loop records for each step.
 COLUMNS = 4
 LOSS, NORM, CLIP_SIZE, LARGEST = range(COLUMNS)
+# The operations of `tf.random`, which keep their state outside the model.
+GLOBAL_RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial")
+
+# Between two steps: the next one's number, the record, and whether all in it is finite.
+State = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
 
 def loss_in(logs: Any) -> Any:
@@ -30,63 +35,105 @@ def loss_in(logs: Any) -> Any:
 
 
 class Loop:
-    """Trains a model on runs of batches. It is traced once per mode; XLA then compiles once per batch shape."""
+    """Trains a model on runs of batches. Its step is traced once per mode; XLA compiles it for each batch shape."""
 
     def __init__(self, model: keras.Model, clipper: Clipper, spec: Batch) -> None:
         self._model = model
         self._clipper = clipper
         self._spec = spec
-        self._functions: dict[tuple[Mode, bool], Any] = {}
+        self._steps: dict[tuple[Mode, bool], Any] = {}
+        self._loops: dict[tuple[Any, int], Any] = {}
         self.uses_global_randomness = False
 
     def train(self, runs: Iterable[Run], *, mode: Mode, clip: float | None) -> Floats:
         """One row for each step that ran."""
-        self._clipper.threshold.assign(np.inf if clip is None else clip)
-        function = self.function(mode, clipped=clip is not None)
+        self._clipper.threshold.assign(np.inf if clip is None else clip, read_value=False)
+        step = self.step(mode, clipped=clip is not None)
         parts = []
         for run in runs:
-            record, stop = function(batches.leaves(run.chunk), tf.constant([run.start, run.stop]))
+            compiled = np.array(run.batch_sizes if mode == "xla" else [], np.int32)
+            plan = (run.rows, run.sizes, np.array([run.start, run.stop], np.int32), compiled)
+            record, stop = self._loop(step, mode, len(compiled))(*map(tf.constant, plan), *batches.leaves(run.chunk))
             parts.append(record.numpy()[run.start : stop.numpy()])
             if not np.isfinite(parts[-1][-1]).all():
                 break
         return np.concatenate(parts).astype(np.float64)
 
-    def function(self, mode: Mode, *, clipped: bool = True) -> Any:
+    def step(self, mode: Mode, *, clipped: bool = True) -> Any:
+        """The function that trains on the tensors of one batch, and returns the step's row of the record."""
         if not clipped:
-            self.function(mode)  # shows whether gradients are sparse
+            self.step(mode)  # shows whether gradients are sparse
         self._clipper.densify = clipped or not self._clipper.sparse
         key = (mode, self._clipper.densify)
         if mode == "eager":
-            return self._steps
-        if key not in self._functions:
-            chunk = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in batches.leaves(self._spec)]
-            function = tf.function(self._steps, jit_compile=mode == "xla", autograph=False)
-            self._functions[key] = traced = function.get_concrete_function(chunk, tf.TensorSpec([2], tf.int32))
-            operations = {node.op for part in traced.graph.as_graph_def().library.function for node in part.node_def}
-            self.uses_global_randomness |= any(
-                op.startswith(("Random", "TruncatedNormal", "Multinomial")) for op in operations
-            )
-        return self._functions[key]
+            return self._step
+        if key not in self._steps:
+            function = tf.function(self._step, jit_compile=mode == "xla", autograph=False)
+            self._steps[key] = traced = function.get_concrete_function(*batches.leaves(self._spec))
+            graph = traced.graph.as_graph_def()
+            nodes = (*graph.node, *(node for part in graph.library.function for node in part.node_def))
+            self.uses_global_randomness |= any(node.op.startswith(GLOBAL_RANDOM_OPS) for node in nodes)
+        return self._steps[key]
 
-    def _steps(self, chunk: list[tf.Tensor], bounds: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        def step(index: tf.Tensor, record: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-            parts = iter(chunk)
-            batch = batches.each(lambda _: tf.gather(next(parts), index), self._spec)
-            self._clipper.measured.assign(NOTHING_MEASURED)
-            self._model.reset_metrics()  # otherwise the loss that a step reports is a running mean
-            loss = tf.reduce_mean(tf.cast(loss_in(self._model.train_step(batch)), tf.float32))
-            row = tf.concat([loss[None], self._clipper.measured.read_value()], axis=0)
-            return (
-                index + 1,
-                tf.tensor_scatter_nd_update(record, [[index]], row[None]),
-                tf.reduce_all(tf.math.is_finite(row)),
-            )
+    def _step(self, *tensors: tf.Tensor) -> tf.Tensor:
+        batch = batches.packed(tensors, like=self._spec)
+        self._clipper.measured.assign(NOTHING_MEASURED)
+        self._model.reset_metrics()  # otherwise the loss that a step reports is a running mean
+        loss = tf.reduce_mean(tf.cast(loss_in(self._model.train_step(batch)), tf.float32))
+        return tf.concat([loss[None], self._clipper.measured.read_value()], axis=0)
 
-        stop, record, _ = tf.while_loop(
-            lambda index, _, finite: tf.logical_and(finite, index < bounds[1]),
-            step,
-            (bounds[0], tf.zeros([tf.shape(chunk[0])[0], COLUMNS]), tf.constant(True)),
-            shape_invariants=(tf.TensorShape([]), tf.TensorShape([None, COLUMNS]), tf.TensorShape([])),
-            parallel_iterations=1,
-        )
-        return record, stop
+    def _loop(self, step: Any, mode: Mode, compiled_sizes: int) -> Any:
+        def loop(*tensors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return _run_steps(step, *tensors)
+
+        if mode == "eager":
+            return loop
+        if (step, compiled_sizes) not in self._loops:
+            plan = [tf.TensorSpec(shape, tf.int32) for shape in ([None, None], [None], [2], [compiled_sizes])]
+            chunk = [tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) for spec in batches.leaves(self._spec)]
+            function = tf.function(loop, jit_compile=mode == "xla", autograph=False)
+            self._loops[step, compiled_sizes] = function.get_concrete_function(*plan, *chunk)
+        return self._loops[step, compiled_sizes]
+
+
+def _run_steps(
+    step: Any, rows: tf.Tensor, sizes: tf.Tensor, bounds: tf.Tensor, compiled: tf.Tensor, *chunk: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The record of a run, and the step at which it ended.
+
+    XLA needs a batch's size when it compiles. So there each size in `compiled` has a loop of its own, which runs
+    while the steps have that size, and the loops take turns. With no such sizes, one loop takes them as they come.
+    """
+    stop, count = bounds[1], tf.shape(sizes)[0]
+
+    def goes_on(index: tf.Tensor, _: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
+        return tf.logical_and(finite, index < stop)
+
+    def advance(index: tf.Tensor, record: tf.Tensor, size: tf.Tensor) -> State:
+        taken = rows[index, :size]  # a slice of int32 stays on the host, where a gather would wait for a GPU
+        row = step(*(tf.gather(array, taken) for array in chunk))
+        record = tf.tensor_scatter_nd_update(record, [[index]], row[None])
+        return index + 1, record, tf.reduce_all(tf.math.is_finite(row))
+
+    def while_sized(size: tf.Tensor, state: State) -> State:
+        def fits(index: tf.Tensor, record: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
+            return tf.logical_and(goes_on(index, record, finite), sizes[tf.minimum(index, count - 1)] == size)
+
+        return _while(fits, lambda index, record, _: advance(index, record, size), state)
+
+    def turn(index: tf.Tensor, record: tf.Tensor, finite: tf.Tensor) -> State:
+        if not compiled.shape[0]:
+            return advance(index, record, sizes[index])
+        state = index, record, finite
+        for size in tf.unstack(compiled):
+            state = while_sized(size, state)
+        return state
+
+    end, record, _ = _while(goes_on, turn, (bounds[0], tf.zeros([count, COLUMNS]), tf.constant(True)))
+    return record, end
+
+
+def _while(condition: Callable[..., tf.Tensor], body: Callable[..., State], state: State) -> State:
+    shapes = (tf.TensorShape([]), tf.TensorShape([None, COLUMNS]), tf.TensorShape([]))
+    final: State = tf.while_loop(condition, body, state, shape_invariants=shapes, parallel_iterations=1)
+    return final

@@ -1,10 +1,10 @@
 """Measure a model at inference on fixed examples, and check its variables, before and after training."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import keras
 import numpy as np
@@ -14,7 +14,7 @@ from stability.outcome import Probe, Trace
 from stability.space import Floats
 from sweeps.training import batches, internals
 from sweeps.training.batches import Batch, Source
-from sweeps.training.built import Built, has_own_step, is_stateful, traced
+from sweeps.training.built import Built, has_own_step, is_stateful, traced, traced_flat
 from sweeps.training.constant import constant_loss, data_loss
 from sweeps.training.initial import carried_states, plain_variables, seed_states
 from sweeps.training.loop import CLIP_SIZE, LOSS, NORM, loss_in
@@ -90,7 +90,6 @@ class Observer:
 
     def __init__(self, built: Built, yardstick: Yardstick | None) -> None:
         self._model, self._spec, self._yardstick = built.model, built.source.spec, yardstick
-        self._variables = [v for v in (*self._model.weights, *self._model.optimizer.variables) if "float" in v.dtype]
         self._trainable = self._model.trainable_weights
         self._norms = [
             layer
@@ -102,31 +101,24 @@ class Observer:
         ]
         # What a forward pass may change: dropout seeds, layer statistics, and the state of a stateful RNN.
         statistics = [variable for layer in self._norms for variable in layer.non_trainable_variables]
-        self._touched = [
-            *seed_states(self._model),
-            *carried_states(self._model),
-            *plain_variables(self._model),
-            *statistics,
-        ]
+        touched = (*seed_states(self._model), *carried_states(self._model), *plain_variables(self._model), *statistics)
+        self._touched = [variable if isinstance(variable, tf.Variable) else variable.value for variable in touched]
         self._declared_batch_size = built.source.own_batch_size if is_stateful(self._model) else None
-        self._evaluate = traced(self._model, self._evaluate_batch, [self._spec])
-        self._examine = tf.function(self._examine_variables, autograph=False)
-        self._update = traced(self._model, self._update_statistics, [self._spec[0]])
+        self._examples = [batches.leaves(batch) for batch in (yardstick.examples if yardstick else ())]
+        self._passes: dict[int, list[list[tf.Tensor]]] = {}
 
     def measure(self, batch_size: int = SETTLE_ROWS) -> Floats | None:
         """The probe's loss, penalty, spread and size. The model is left as it was."""
         if self._yardstick is None:
             return None
-        examples = self._yardstick.examples
-        touched = self._touched
-        saved = [tf.identity(variable) for variable in touched]
+        saved = [variable.read_value() for variable in self._touched]
         if self._norms:
-            self._settle(examples, self._declared_batch_size or batch_size)
-        rows = np.array([self._evaluate(batch).numpy() for batch in examples], dtype=float)
-        for variable, value in zip(touched, saved, strict=True):
-            variable.assign(value)
+            self._settle(self._settling_passes(self._yardstick, self._declared_batch_size or batch_size))
+        rows = np.array([self._evaluate(*example).numpy() for example in self._examples], dtype=float)
+        for variable, value in zip(self._touched, saved, strict=True):
+            variable.assign(value, read_value=False)
         with np.errstate(invalid="ignore"):
-            return np.asarray(np.average(rows, axis=0, weights=[batches.size(batch) for batch in examples]))
+            return np.asarray(np.average(rows, axis=0, weights=[len(example[0]) for example in self._examples]))
 
     def trace(
         self,
@@ -138,7 +130,7 @@ class Observer:
         clip: float | None,
     ) -> Trace:
         """The trace of a run, from its per-step record and the `first` weights and `start` measure before it."""
-        finite, moved, most_moved = (value.numpy() for value in self._examine(first))
+        finite, moved, most_moved = (value.numpy() for value in self._examine(*first))
         healthy = finite.all() and np.isfinite(record).all()
         end = self.measure(batch_size) if healthy else None
         probe = None
@@ -170,6 +162,24 @@ class Observer:
             clipped_share=float(np.mean(sizes > clip)) if clip is not None and len(sizes) else None,
         )
 
+    @cached_property
+    def _variables(self) -> list[Any]:
+        """Listed after training, because `fit` creates the optimizer's variables in its first step."""
+        return [v for v in (*self._model.weights, *self._model.optimizer.variables) if "float" in v.dtype]
+
+    @cached_property
+    def _evaluate(self) -> Any:
+        return traced_flat(self._model, self._evaluate_batch, self._spec)
+
+    @cached_property
+    def _update(self) -> Any:
+        return traced_flat(self._model, self._update_statistics, self._spec[0])
+
+    @cached_property
+    def _examine(self) -> Any:
+        specs = (tf.TensorSpec(weight.shape, weight.dtype) for weight in self._trainable)
+        return tf.function(self._examine_variables, autograph=False).get_concrete_function(*specs)
+
     def _evaluate_batch(self, batch: Batch) -> tf.Tensor:
         outputs = internals.forward(self._model, batch[0], training=False)
         loss, penalty = data_loss(self._model, batch, outputs)
@@ -178,7 +188,7 @@ class Observer:
         size = tf.add_n([tf.reduce_mean(tf.square(value)) for value in values])
         return tf.stack([loss, penalty, tf.sqrt(spread), tf.sqrt(size)])
 
-    def _examine_variables(self, first: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def _examine_variables(self, *first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         finite = tf.stack([tf.reduce_all(tf.math.is_finite(variable.value)) for variable in self._variables])
         sizes = tf.stack([tf.cast(tf.norm(value), tf.float32) for value in first])
         changes = tf.stack(
@@ -190,34 +200,37 @@ class Observer:
     def _update_statistics(self, x: object) -> None:
         internals.forward(self._model, x, training=True)
 
-    def _settle(self, examples: Sequence[Batch], batch_size: int) -> None:
+    def _settling_passes(self, yardstick: Yardstick, batch_size: int) -> list[list[tf.Tensor]]:
+        """The inputs of each pass."""
+        if batch_size not in self._passes:
+            count = min(math.ceil(SETTLE_ROWS / batch_size), MAX_SETTLE_PASSES)
+            self._passes[batch_size] = [batches.leaves(b[0]) for b in _split(yardstick.examples, batch_size)[:count]]
+        return self._passes[batch_size]
+
+    def _settle(self, passes: Sequence[Sequence[tf.Tensor]]) -> None:
         """Give BatchNorm the statistics that long training at this batch size would end with.
 
         A moving average lags far behind after a short run, which would make every healthy burst look useless
         at inference. So the averages start again from zero, and the missing share of them is divided out.
         """
-        updates = self._updates_per_pass
-        passes = list(
-            itertools.islice(_split(examples, batch_size), min(math.ceil(SETTLE_ROWS / batch_size), MAX_SETTLE_PASSES))
-        )
         statistics = [
             (variable.value, 1 - layer.momentum ** (count * len(passes)))
-            for layer, count in zip(self._norms, updates, strict=True)
+            for layer, count in zip(self._norms, self._updates_per_pass, strict=True)
             for variable in (layer.moving_mean, layer.moving_variance)
             if count
         ]
         for variable, _ in statistics:
-            variable.assign(tf.zeros_like(variable))
-        for batch in passes:
-            self._update(batch[0])
+            variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
+        for inputs in passes:
+            self._update(*inputs)
         for variable, share in statistics:
-            variable.assign(variable / share)
+            variable.assign(tf.realdiv(variable.read_value(), share), read_value=False)
 
     @cached_property
     def _updates_per_pass(self) -> list[int]:
         """How often a pass updates each layer: never if it is called at inference, more than once if it is shared."""
         if self._model.run_eagerly:
             return [1] * len(self._norms)
-        inside = {id(outer): inner for outer, inner in self._update.get_concrete_function().graph.captures}
+        inside = {id(outer): inner for outer, inner in self._update.graph.captures}
         handles = [inside.get(id(layer.moving_mean.value.handle)) for layer in self._norms]
         return [0 if h is None else sum(op.type.startswith("Assign") for op in h.consumers()) for h in handles]

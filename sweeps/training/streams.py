@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from sweeps.errors import InputError
@@ -242,7 +241,7 @@ class StreamSource:
             itertools.islice(self.batches(batch_size), steps),
             window=window,
             shape=lambda batch: tuple(array.shape for array in batches.leaves(batch)),
-            stack=lambda alike: batches.each(lambda *parts: np.stack(parts), *alike),
+            joined=batches.join,
             length=length,
         )
 

@@ -86,7 +86,7 @@ class KerasTrainer:
     def train(self, runs: Iterable[Run], *, settings: Settings, seed: int, steps: int, mode: Mode) -> Trace:
         """One burst on the given batches."""
         observer = self._observer
-        self.loop.function(mode)
+        self.loop.step(mode)
         if self.loop.uses_global_randomness or mode == "eager":
             tf.random.set_seed(seed)  # restarts `tf.random`, at the price of instantiating the graph again
         first = self.restart(seed, settings.init_scale)
