@@ -1,9 +1,13 @@
 """The CPU time of one warm burst, beside rebuilding the model for `fit` and beside a bare compiled loop."""
 
+import contextlib
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +20,8 @@ from stability import Settings
 
 SETTINGS = Settings(learning_rate=0.003, batch_size=32)
 ROUNDS = 9
+# A stage takes a fraction of a millisecond, so its median needs more rounds.
+STAGE_ROUNDS = 45
 
 
 def burst_costs(workload: Workload) -> dict[str, float]:
@@ -39,6 +45,58 @@ def burst_costs(workload: Workload) -> dict[str, float]:
         return {name: statistics.median(taken[1:]) for name, taken in times.items()}
 
     return measured(f"{workload.name}-burst", measure)
+
+
+def burst_stages(workload: Workload) -> dict[str, float]:
+    """Median CPU milliseconds of each stage that a warm burst has, of all of it, and of two loops for comparison."""
+
+    def measure() -> dict[str, float]:
+        lab, bare, watch = lab_of(workload), _bare_loop(workload), _Stopwatch()
+        trainer = lab.trainer
+        lab.observe(SETTINGS, 0)
+        loop_alone = trainer.loop.train
+        stages = {
+            "order of rows": (trainer.built.source, "runs"),
+            "restart, probes, loop and check in one call": (trainer.one_call, "train"),
+            "restart": (trainer, "restart"),
+            "set the rate": (trainer.rate, "set"),
+            "loop": (trainer.loop, "train"),
+            "probes": (trainer.observer, "measure"),
+            "check the variables": (trainer.observer, "trace"),
+            "make the trace": (trainer.observer, "trace_of"),
+        }
+        rounds = []
+        with contextlib.ExitStack() as stack:
+            for name, (owner, method) in stages.items():
+                stack.enter_context(mock.patch.object(owner, method, watch.timed(name, getattr(owner, method))))
+            for seed in range(STAGE_ROUNDS + 1):
+                runs = list(trainer.built.source.runs(SETTINGS.batch_size, STEPS, seed, pad=workload.mode == "xla"))
+                watch.spent.clear()
+                watch.timed("label and the rest", lab.observe)(SETTINGS, seed)
+                watch.spent["whole burst"] = sum(watch.spent.values())
+                watch.timed("our loop alone", loop_alone)(runs, mode=workload.mode, clip=None)
+                watch.timed("bare loop", bare)(seed)
+                rounds.append(dict(watch.spent))
+        return {name: statistics.median(taken[name] for taken in rounds[1:]) for name in rounds[-1]}
+
+    return measured(f"{workload.name}-burst-stages", measure)
+
+
+class _Stopwatch:
+    """Adds up the CPU milliseconds of functions, each without the timed ones that it calls."""
+
+    def __init__(self) -> None:
+        self.spent: defaultdict[str, float] = defaultdict(float)
+
+    def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            before, started = sum(self.spent.values()), time.process_time()
+            result = function(*args, **kwargs)
+            taken, inside = 1000 * (time.process_time() - started), sum(self.spent.values()) - before
+            self.spent[name] += taken - inside
+            return result
+
+        return call
 
 
 def _rebuild_and_fit(workload: Workload) -> Callable[[int], None]:

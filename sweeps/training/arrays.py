@@ -57,6 +57,8 @@ class ArraySource:
         first = self.take(np.arange(1))
         self.spec = batches.spec_of([first])
         self._row_bytes = batches.row_bytes(first)
+        mapped = any(isinstance(array, np.memmap) for array in batches.leaves(self.arrays))
+        self.resident = not mapped and self._rows * self._row_bytes <= batches.CHUNK_BYTES
 
     def take(self, rows: Any) -> Batch:
         """These rows, as the model gets them. Only they are read, so a memory-mapped file stays on disk."""
@@ -91,19 +93,15 @@ class ArraySource:
         return epochs.reshape(-1, batch_size)[:steps], sizes
 
     @cached_property
-    def _resident(self) -> Batch | None:
-        """All the data on the training device, if it is in memory and no larger than a chunk."""
-        mapped = any(isinstance(array, np.memmap) for array in batches.leaves(self.arrays))
-        if mapped or self._rows * self._row_bytes > batches.CHUNK_BYTES:
-            return None
+    def _tensors(self) -> Batch:
         # A constant stays on the host, and would be copied to a GPU in every call.
         tensors: Batch = batches.each(lambda array: tf.identity(tf.constant(array)), self.take(np.arange(self._rows)))
         return tensors
 
     def runs(self, batch_size: int, steps: int, seed: int, *, pad: bool) -> Iterator[Run]:
-        if self._resident is not None:
+        if self.resident:
             rows, sizes = (part.astype(np.int32) for part in self._padded_order(batch_size, steps, seed))
-            return iter([Run(chunk=self._resident, rows=rows, sizes=sizes, start=0, stop=steps)])
+            return iter([Run(chunk=self._tensors, rows=rows, sizes=sizes, start=0, stop=steps)])
         batch_size = min(batch_size, self._rows)
         window = batches.chunk_steps(steps, batch_size * self._row_bytes)
         short_batches = math.ceil(window / math.ceil(self._rows / batch_size))

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import keras
@@ -30,7 +31,7 @@ class Run:
     start: int
     stop: int
 
-    @property
+    @cached_property
     def batch_sizes(self) -> list[int]:
         """Each size once, largest first. XLA compiles the step for each of them."""
         return sorted(set(self.sizes.tolist()), reverse=True)
@@ -43,6 +44,7 @@ class Source(Protocol):
     own_batch_size: int
     shapes_vary: bool
     fixed_batch_size: bool
+    resident: bool  # the data stays on the device, and every burst is one run
     spec: Batch  # a batch's structure, as TensorSpecs
 
     def sample(self) -> list[Batch]:

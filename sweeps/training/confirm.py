@@ -14,7 +14,8 @@ from sweeps.tasks import Burst
 from sweeps.training.built import Built
 from sweeps.training.clipping import NOTHING_MEASURED
 from sweeps.training.loop import loss_in
-from sweeps.training.probe import Observer, Yardstick
+from sweeps.training.observer import Observer
+from sweeps.training.probe import Yardstick
 
 
 class _Recorder(keras.callbacks.Callback):

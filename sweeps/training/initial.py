@@ -185,12 +185,17 @@ class Restart:
 
     def __call__(self, seed: int, init_scale: float) -> list[tf.Tensor]:
         """Returns the trainable weights' first values."""
-        own = (draw(self._initializers[index], self._weights[index], (seed + index) % 2**31) for index in self._own)
-        first: list[tf.Tensor] = self._assign(tf.constant(seed, tf.int64), tf.constant(init_scale, tf.float64), *own)
+        given = tf.constant(seed, tf.int64), tf.constant(init_scale, tf.float64)
+        first: list[tf.Tensor] = self.function(*given, *self.own_draws(seed))
         return first
 
+    def own_draws(self, seed: int) -> list[tf.Tensor]:
+        """The draws of the user's own initializers, which cannot be traced."""
+        return [draw(self._initializers[index], self._weights[index], (seed + index) % 2**31) for index in self._own]
+
     @cached_property
-    def _assign(self) -> Any:
+    def function(self) -> Any:
+        """The restart as a graph. It takes the seed, the init scale and the own draws."""
         own = (tf.TensorSpec(self._weights[index].shape, self._weights[index].dtype) for index in self._own)
         function = tf.function(self._assign_all, autograph=False)
         return function.get_concrete_function(tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.float64), *own)

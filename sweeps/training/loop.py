@@ -34,6 +34,12 @@ def loss_in(logs: Any) -> Any:
     raise InputError(f"`train_step` returns {names or 'no named values'}. Return the total loss under the key 'loss'.")
 
 
+def plan_of(run: Run, mode: Mode) -> list[tf.Tensor]:
+    """A run's rows, sizes and bounds, and the batch sizes to compile for."""
+    compiled = run.batch_sizes if mode == "xla" else []
+    return [tf.constant(np.asarray(part, np.int32)) for part in (run.rows, run.sizes, (run.start, run.stop), compiled)]
+
+
 class Loop:
     """Trains a model on runs of batches. Its step is traced once per mode; XLA compiles it for each batch shape."""
 
@@ -41,19 +47,18 @@ class Loop:
         self._model = model
         self._clipper = clipper
         self._spec = spec
+        self.threshold = clipper.threshold
         self._steps: dict[tuple[Mode, bool], Any] = {}
         self._loops: dict[tuple[Any, int], Any] = {}
         self.uses_global_randomness = False
 
     def train(self, runs: Iterable[Run], *, mode: Mode, clip: float | None) -> Floats:
         """One row for each step that ran."""
-        self._clipper.threshold.assign(np.inf if clip is None else clip, read_value=False)
-        step = self.step(mode, clipped=clip is not None)
+        self.threshold.assign(np.inf if clip is None else clip, read_value=False)
         parts = []
         for run in runs:
-            compiled = np.array(run.batch_sizes if mode == "xla" else [], np.int32)
-            plan = (run.rows, run.sizes, np.array([run.start, run.stop], np.int32), compiled)
-            record, stop = self._loop(step, mode, len(compiled))(*map(tf.constant, plan), *batches.leaves(run.chunk))
+            function = self.function(run, mode=mode, clipped=clip is not None)
+            record, stop = function(*plan_of(run, mode), *batches.leaves(run.chunk))
             parts.append(record.numpy()[run.start : stop.numpy()])
             if not np.isfinite(parts[-1][-1]).all():
                 break
@@ -82,7 +87,10 @@ class Loop:
         loss = tf.reduce_mean(tf.cast(loss_in(self._model.train_step(batch)), tf.float32))
         return tf.concat([loss[None], self._clipper.measured.read_value()], axis=0)
 
-    def _loop(self, step: Any, mode: Mode, compiled_sizes: int) -> Any:
+    def function(self, run: Run, *, mode: Mode, clipped: bool) -> Any:
+        """The loop for such a run. It takes the run's plan and its chunk, and returns a record and its last step."""
+        step, compiled_sizes = self.step(mode, clipped=clipped), len(run.batch_sizes) if mode == "xla" else 0
+
         def loop(*tensors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             return _run_steps(step, *tensors)
 

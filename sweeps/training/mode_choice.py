@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import tensorflow as tf
@@ -114,10 +115,16 @@ class _Trial:
 
     def _train(self, steps: int) -> tuple[float, int]:
         """The seconds that up to so many steps take, and how many ran."""
-        trainer, runs, records = self._trainer, [replace(self._run, stop=min(self._run.stop, steps))], []
-        trainer.restart(trainer.config.seed, 1.0)
-        trainer.rate.set(TRIED_RATE, trainer.config.steps)
-        seconds = _seconds(lambda: records.append(trainer.loop.train(runs, mode=self._mode, clip=None)))
+        trainer, config = self._trainer, self._trainer.config
+        run, records = replace(self._run, stop=min(self._run.stop, steps)), []
+        if trainer.takes_one_call(self._mode):  # as bursts will run, so that they find it compiled
+            settings = replace(trainer.own, learning_rate=TRIED_RATE, clip=None)
+            train = partial(trainer.one_call.train, run, settings=settings, seed=config.seed, steps=config.steps)
+            seconds = _seconds(lambda: records.append(train()[0]))
+        else:
+            trainer.restart(config.seed, 1.0)
+            trainer.rate.set(TRIED_RATE, config.steps)
+            seconds = _seconds(lambda: records.append(trainer.loop.train([run], mode=self._mode, clip=None)))
         return seconds, len(records[0])
 
 

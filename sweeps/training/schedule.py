@@ -113,22 +113,20 @@ class RateControl:
     """Sets the rate of an optimizer whose step is already traced."""
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
         schedule = schedule_of(optimizer)
         self.peak = None if schedule is None else find_peak(schedule, optimizer)
         if self.peak is None:
             self.own = float(f"{float(optimizer.learning_rate.numpy()):.6g}")
+            self.variables = [optimizer.learning_rate.value]
         else:
             self.own = self.peak.rate
-            self._factor = tf.Variable(1.0, dtype=tf.float64)
-            self._compressed = tf.Variable(0, dtype=tf.int64)
-            optimizer.learning_rate = ScaledSchedule(
-                schedule, self._factor, self.peak.step, self._compressed, self.peak.start
-            )
+            factor, compressed = self.variables = [tf.Variable(1.0, dtype=tf.float64), tf.Variable(0, dtype=tf.int64)]
+            optimizer.learning_rate = ScaledSchedule(schedule, factor, self.peak.step, compressed, self.peak.start)
+
+    def values(self, rate: float, steps: int) -> list[float]:
+        """What `variables` hold in a run of `steps` at this rate."""
+        return [float(rate)] if self.peak is None else [rate / self.peak.rate, self.peak.warmup_within(steps)]
 
     def set(self, rate: float, steps: int) -> None:
-        if self.peak is None:
-            self._optimizer.learning_rate = float(rate)
-        else:
-            self._factor.assign(rate / self.peak.rate)
-            self._compressed.assign(self.peak.warmup_within(steps))
+        for variable, value in zip(self.variables, self.values(rate, steps), strict=True):
+            variable.assign(value, read_value=False)

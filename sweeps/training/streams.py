@@ -163,6 +163,7 @@ class StreamSource:
     """A stream, or (`by_size`) a function that makes one for each batch size."""
 
     rows: int | None = None
+    resident = False
 
     def __init__(
         self,

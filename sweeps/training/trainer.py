@@ -23,7 +23,9 @@ from sweeps.training.confirm import fit_and_trace
 from sweeps.training.initial import Restart, fingerprint, random_weights, redraw, seed_states, select_scaled
 from sweeps.training.inspection import inspect_trainer
 from sweeps.training.loop import LARGEST, LOSS, Loop
-from sweeps.training.probe import Observer, Yardstick, make_yardstick
+from sweeps.training.observer import Observer
+from sweeps.training.one_call import OneCall
+from sweeps.training.probe import Yardstick, make_yardstick
 from sweeps.training.schedule import RateControl, shorten_own_warmup
 from sweeps.workload import users_code
 
@@ -64,8 +66,12 @@ class KerasTrainer:
             return make_yardstick(self.built)
 
     @cached_property
-    def _observer(self) -> Observer:
+    def observer(self) -> Observer:
         return Observer(self.built, self.yardstick)
+
+    @cached_property
+    def one_call(self) -> OneCall:
+        return OneCall(self.restart, self.rate, self.loop, self.observer)
 
     def inspect(self, workers: int) -> Profile:
         return inspect_trainer(self, workers)
@@ -80,21 +86,31 @@ class KerasTrainer:
         self.built.source.seek(burst.settings.batch_size, position)
 
     def burst(self, burst: Burst) -> Trace:
-        runs = self.built.source.runs(burst.settings.batch_size, burst.steps, burst.seed, pad=burst.mode == "xla")
-        return self.train(runs, settings=burst.settings, seed=burst.seed, steps=burst.steps, mode=burst.mode)
-
-    def train(self, runs: Iterable[Run], *, settings: Settings, seed: int, steps: int, mode: Mode) -> Trace:
-        """One burst on the given batches."""
-        observer = self._observer
-        self.loop.step(mode)
-        if self.loop.uses_global_randomness or mode == "eager":
-            tf.random.set_seed(seed)  # restarts `tf.random`, at the price of instantiating the graph again
-        first = self.restart(seed, settings.init_scale)
-        self.rate.set(settings.learning_rate, steps)
-        start = observer.measure()
-        record = self.loop.train(runs, mode=mode, clip=settings.clip)
-        trace = observer.trace(record, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip)
+        settings, seed, steps, mode = burst.settings, burst.seed, burst.steps, burst.mode
+        runs = self.built.source.runs(settings.batch_size, steps, seed, pad=mode == "xla")
+        if self.takes_one_call(mode):
+            record, trace = self.one_call.train(next(runs), settings=settings, seed=seed, steps=steps)
+        else:
+            record, trace = self._call_by_call(runs, burst)
         return replace(trace, non_finite_variable=self._first_to_blow_up(record) or trace.non_finite_variable)
+
+    def takes_one_call(self, mode: Mode) -> bool:
+        """Whether a burst is small enough that the calls around its loop would weigh."""
+        observer = self.observer
+        self.loop.step(mode)  # shows whether `tf.random` is used
+        small = mode == "xla" and self.built.source.resident and observer.needs_one_pass
+        return small and not self.loop.uses_global_randomness
+
+    def _call_by_call(self, runs: Iterable[Run], burst: Burst) -> tuple[Floats, Trace]:
+        settings, observer = burst.settings, self.observer
+        if self.loop.uses_global_randomness or burst.mode == "eager":
+            tf.random.set_seed(burst.seed)  # restarts `tf.random`, at the price of instantiating the graph again
+        first = self.restart(burst.seed, settings.init_scale)
+        self.rate.set(settings.learning_rate, burst.steps)
+        start = observer.measure()
+        record = self.loop.train(runs, mode=burst.mode, clip=settings.clip)
+        trace = observer.trace(record, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip)
+        return record, trace
 
     def _first_to_blow_up(self, record: Floats) -> str | None:
         """One non-finite step ruins every weight, so ask which gradient led at the last step with a finite loss."""
