@@ -120,6 +120,16 @@ class ArraySource:
         """The seed alone decides the order of arrays."""
 
     def fit_arguments(self, batch_size: int, steps: int, seed: int, *, vary_order: bool) -> dict[str, Any]:
-        if vary_order or self._rows < SHORT_EPOCH_STEPS * batch_size:
+        if not vary_order and self._rows >= SHORT_EPOCH_STEPS * batch_size:
+            return self._fit | {"batch_size": batch_size}
+        if not self.resident:
             return {"x": (self.take(rows) for rows in self.order(batch_size, steps, seed)), "shuffle": False}
-        return self._fit | {"batch_size": batch_size}
+        data = batches.each(tf.constant, self.take(np.arange(self._rows)))
+
+        @tf.autograph.experimental.do_not_convert
+        def batch(rows: tf.Tensor, size: tf.Tensor) -> Any:
+            return batches.each(lambda array: tf.gather(array, rows[:size]), data)
+
+        # A generator would cost a small model as much as its step.
+        order = tf.data.Dataset.from_tensor_slices(self._padded_order(batch_size, steps, seed))
+        return {"x": order.map(batch), "shuffle": False}

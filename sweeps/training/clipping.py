@@ -15,6 +15,8 @@ from sweeps.training import internals
 # Stands for the norm on a step that made no update.
 NO_UPDATE = -1.0
 NOTHING_MEASURED = [NO_UPDATE] * 3
+# A model with more weights than this has steps too long to feel the waking of a thread.
+FEW_WEIGHTS = 32
 
 
 def own_clipping(optimizer: Any) -> tuple[ClipMode, float | None]:
@@ -49,7 +51,10 @@ class Clipper:
         # So a model that has them is traced twice, with `densify` on and off.
         self.sparse = False
         self.densify = True
+        self.xla = False  # whether XLA will compile the step that is being traced
+        self._on_cpu = not tf.config.get_visible_devices("GPU")
         self._mode = mode
+        self._one = tf.Variable(1.0)
         set_clipping(optimizer, mode, None)
         internals.before_clipping(optimizer, self._clip)
 
@@ -69,6 +74,8 @@ class Clipper:
                 self.sparse = True
                 gradients = [tf.convert_to_tensor(g) if self.densify else g for g in gradients]
             scales = [tf.minimum(threshold / own, 1.0) for own in norms]
+            if self._mode == "global_norm" and self.xla and self._on_cpu and len(scales) <= FEW_WEIGHTS:
+                scales = self._one_by_one(scales[0], len(scales))
             clipped = [_values(g) * tf.cast(scale, g.dtype) for g, scale in zip(gradients, scales, strict=True)]
         # Backpropagation spreads NaN towards the input, so of the broken gradients the last is nearest its origin.
         backwards = tf.stack(squares[::-1])
@@ -78,3 +85,14 @@ class Clipper:
             tf.IndexedSlices(values, g.indices, g.dense_shape) if isinstance(g, tf.IndexedSlices) else values
             for g, values in zip(gradients, clipped, strict=True)
         ]
+
+    def _one_by_one(self, scale: tf.Tensor, count: int) -> list[tf.Tensor]:
+        """Exact copies of a scale of at most 1, each computed from the last in a way that XLA cannot simplify.
+
+        Given one scale, every weight's update becomes ready at the same moment, and XLA's CPU runtime then wakes
+        another thread in each step. That costs a small model up to a fifth of its time.
+        """
+        one, scales = self._one.read_value(), [scale]
+        while len(scales) < count:
+            scales.append(tf.minimum(scales[-1] / one, 1.0))
+        return scales

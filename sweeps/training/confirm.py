@@ -40,7 +40,7 @@ class _Recorder(keras.callbacks.Callback):
 def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None, *, vary_order: bool) -> Trace:
     """Train a model that already has the burst's settings."""
     model, batch_size = built.model, burst.settings.batch_size
-    observer = Observer(built, yardstick)
+    observer = Observer(built, yardstick, reused=False)
     start = observer.measure()
     first = [tf.identity(weight.value) for weight in model.trainable_weights]
     traces = []

@@ -70,6 +70,7 @@ class Loop:
             self.step(mode)  # shows whether gradients are sparse
         self._clipper.densify = clipped or not self._clipper.sparse
         key = (mode, self._clipper.densify)
+        self._clipper.xla = mode == "xla"
         if mode == "eager":
             return self._step
         if key not in self._steps:

@@ -25,9 +25,10 @@ SETTLE_ROWS, MAX_SETTLE_PASSES = 128, 16
 
 
 class Observer:
-    """Turns what a model did into a Trace."""
+    """Turns what a model did into a Trace. One that is not `reused` saves itself the tracing that it can do without."""
 
-    def __init__(self, built: Built, yardstick: Yardstick | None) -> None:
+    def __init__(self, built: Built, yardstick: Yardstick | None, *, reused: bool = True) -> None:
+        self._reused = reused
         self._model, self._spec, self._yardstick = built.model, built.source.spec, yardstick
         self._trainable = self._model.trainable_weights
         self._norms = [
@@ -141,6 +142,8 @@ class Observer:
 
     @cached_property
     def _examine(self) -> Any:
+        if not self._reused:
+            return self._examine_variables
         specs = (tf.TensorSpec(weight.shape, weight.dtype) for weight in self._trainable)
         return tf.function(self._examine_variables, autograph=False).get_concrete_function(*specs)
 

@@ -1,0 +1,73 @@
+"""However a burst's data and calls are arranged for speed, it measures the same."""
+
+from dataclasses import asdict, replace
+
+import keras
+import numpy as np
+import pytest
+
+from stability import Outcome, Settings, label
+from sweeps.training import batches
+from tests.training.plain import burst, confirmation, trainer_for
+from tests.workloads import forms
+
+CLIPPED = Settings(learning_rate=0.05, batch_size=64, init_scale=2.0, clip=0.5)  # 200 rows end in a batch of 8
+
+
+def assert_same(trace, other):
+    np.testing.assert_equal(asdict(trace), asdict(other))
+
+
+def test_a_burst_in_one_call_equals_the_same_burst_call_by_call(monkeypatch):
+    def build():
+        schedule = keras.optimizers.schedules.CosineDecay(0.0, 1000, warmup_target=0.01, warmup_steps=100)
+        noise = keras.layers.Dropout(0.2)
+        inputs = keras.Input((6,))
+        hidden = keras.layers.Dense(12, "relu", kernel_initializer=lambda shape, dtype: np.random.normal(size=shape))
+        outputs = keras.layers.Dense(3)(noise(hidden(inputs), training=True))  # the probe draws too
+        return forms.compiled(keras.Model(inputs, outputs), keras.optimizers.SGD(schedule)), forms.table()
+
+    trainer = trainer_for(build)
+    tried = [replace(CLIPPED, learning_rate=1e30, clip=None), CLIPPED, replace(CLIPPED, clip=None)]
+    assert trainer.takes_one_call("xla")
+    together = [burst(trainer, settings, mode="xla") for settings in tried]
+    assert label(together[0]) is Outcome.NON_FINITE
+    assert together[1].clipped_share > 0.5
+
+    monkeypatch.setattr(trainer, "takes_one_call", lambda mode: False)
+    for settings, trace in zip(tried, together, strict=True):
+        assert_same(trace, burst(trainer, settings, mode="xla"))
+
+
+def test_xla_clips_and_takes_short_batches_as_graph_mode_does():
+    trainer = trainer_for(forms.subclassed)
+    graph, xla = (burst(trainer, CLIPPED, mode=mode) for mode in ("graph", "xla"))
+    assert xla.clipped_share > 0.2
+    np.testing.assert_allclose(xla.losses, graph.losses, rtol=2e-4)
+    np.testing.assert_allclose(xla.gradient_norms, graph.gradient_norms, rtol=2e-4)
+
+
+def test_a_memory_map_is_read_in_chunks_and_trains_as_arrays_on_the_device_do(tmp_path, monkeypatch):
+    x, y = forms.table()
+    np.save(tmp_path / "x.npy", x)
+    held = trainer_for(lambda: (forms.compiled(forms.mlp()), (x, y)))
+    mapped = trainer_for(lambda: (forms.compiled(forms.mlp()), (np.load(tmp_path / "x.npy", mmap_mode="r"), y)))
+    assert (held.built.source.resident, mapped.built.source.resident) == (True, False)
+    assert len(list(held.built.source.runs(64, 40, 3, pad=True))) == 1
+
+    monkeypatch.setattr(batches, "CHUNK_BYTES", 6000)
+    chunks = [run.chunk for run in mapped.built.source.runs(64, 40, 3, pad=True)]
+    assert max(sum(part.numpy().nbytes for part in chunk) for chunk in chunks) <= 6000
+    for run in (burst, confirmation):
+        np.testing.assert_array_equal(run(held, CLIPPED).losses, run(mapped, CLIPPED).losses)
+    assert not trainer_for(lambda: (forms.compiled(forms.mlp()), (x, y))).built.source.resident  # 6,400 bytes
+
+
+@pytest.mark.parametrize(("batch_size", "steps"), [(64, 9), (8, 10), (50, 8), (500, 3)])
+def test_a_seed_gives_the_row_order_that_stored_sweeps_had(batch_size, steps):
+    random, needed, expected = np.random.default_rng(7), min(batch_size * steps, forms.ROWS), []
+    while len(expected) < steps:
+        epoch = random.choice(forms.ROWS, needed, replace=False).tolist()
+        expected += [epoch[start : start + batch_size] for start in range(0, needed, batch_size)]
+    order = trainer_for(forms.sequential).built.source.order(batch_size, steps, 7)
+    assert [rows.tolist() for rows in order] == expected[:steps]
