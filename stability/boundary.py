@@ -12,7 +12,7 @@ from stability.calibration import Calibration
 from stability.crashes import highest_survivor, measured_space
 from stability.edge import FLOOR, POCKET, Basis, Posterior
 from stability.exclusion import Exclusion, failing_batch_sizes
-from stability.inference import EdgeFitter, held_out_risks
+from stability.inference import EdgeFitter
 from stability.observation import Observation
 from stability.outcome import LEARNED_GAIN, Outcome
 from stability.progress import Progress
@@ -84,12 +84,13 @@ class Boundary:
         used = [o for o in measured if o.settings.batch_size not in excluded] or measured
         allowed = [o for o in observations if o.settings.batch_size not in excluded]
         ran = measured_space(space, allowed)
-        posterior = EdgeFitter(space, seed=seed).fit(used)
+        fitter = EdgeFitter(space, seed=seed)
+        posterior = fitter.fit(used)
         diverged = np.array([o.outcome.diverged for o in used], dtype=float)
         risks = posterior.risks([o.settings for o in used]).mean(axis=0)
         both_sides, calibration = 0 < diverged.sum() < len(used), None
         if len(used) >= MIN_CALIBRATION_BURSTS and both_sides:
-            calibration = Calibration.of(held_out_risks(posterior, used), diverged)
+            calibration = Calibration.of(fitter.held_out_risks(used), diverged)
         return cls(
             posterior=posterior,
             bursts=len(used),

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stability.outcome import LEARNED_GAIN, Outcome, Trace, above, gain, label
+from stability.outcome import LEARNED_GAIN, MOVED_FAR, Outcome, Trace, above, gain, label
 from stability.space import OFF_DISTANCE, Floats, Settings
 
 # The best rate of a slice is read from this many of the most similar bursts that learned.
@@ -17,6 +18,8 @@ ALIKE = 0.3
 CLEAR_GAIN = 0.25
 # Without a probe, a loss that ends this many times above its start was wrecked, wherever the best rate lies.
 BLIND_ROSE_FACTOR = 2.0
+# Weights that moved by less than this share of their norm were hardly trained, however high the rate looks.
+STIRRED = 0.15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,8 @@ class Observation:
     final_loss: float | None = None
     start_loss: float | None = None
     constant_loss: float | None = None
+    moved: float | None = None  # distance that the weights travelled, over their initial norm
+    steps: int | None = None  # how many ran; a non-finite value ends a burst early
 
     @classmethod
     def of(cls, settings: Settings, trace: Trace | None) -> "Observation":
@@ -40,6 +45,8 @@ class Observation:
             final_loss=finite(trace.final_loss),
             start_loss=finite(trace.start_loss),
             constant_loss=finite(trace.probe.constant_loss) if trace.probe else None,
+            moved=finite(trace.moved),
+            steps=len(trace.losses),
         )
 
 
@@ -57,8 +64,9 @@ def reconcile(
     """Settle SLOW against COLLAPSED by comparing each observation with those `among` (by default, the rest).
 
     A burst that did not learn, at a rate above the one that learns best in similar bursts, was not too slow:
-    it diverged. A burst that could not measure a constant output's loss is first judged against
-    `constant_loss`, or else against the loss that the sweep's untrained models start from.
+    it diverged. So did one whose weights stirred, at a higher rate than most similar bursts learned at.
+    A burst that could not measure a constant output's loss is first judged against `constant_loss`, or else
+    against the loss that the sweep's untrained models start from.
     """
     peers = observations if among is None else among
     reference = _untrained_loss(peers) if constant_loss is None else constant_loss
@@ -73,22 +81,29 @@ def reconcile(
     slices = np.array([_slice(o.settings, off) for o in learned])
     losses = np.array([math.inf if o.final_loss is None else o.final_loss for o in learned])
     clear = np.array([_learned_clearly(o) for o in learned])
+    rates = np.array([o.settings.learning_rate for o in learned])
     for index in slow:
-        offsets = slices - _slice(judged[index].settings, off)
+        own, offsets = observations[index], slices - _slice(judged[index].settings, off)
         # A tighter clip slows learning down, so bursts with a much looser one say nothing about this one.
         comparable = offsets[:, 2] <= ALIKE
-        if observations[index].constant_loss is not None:
-            # Its own measurements showed no harm. Only a very similar burst that clearly learned overrules them.
-            comparable &= clear & (offsets[:, 0] <= 0) & (np.abs(offsets[:, 1]) <= ALIKE)
-        elif not comparable.any():
-            comparable[:] = True
-        distances = np.where(comparable, np.square(offsets).sum(axis=1), np.inf)
-        count = min(NEIGHBOURS, len(learned))
-        near = np.flatnonzero(comparable & (distances <= np.partition(distances, count - 1)[count - 1]))
-        best = learned[near[np.argmin(losses[near])]].settings.learning_rate if len(near) else math.inf
-        if judged[index].settings.learning_rate > best:
+        if own.constant_loss is None:
+            comparable |= not comparable.any()
+        near, moved = _nearest(offsets, comparable), own.moved or 0.0
+        limit = float(np.median(rates[near])) if len(near) and moved > STIRRED else math.inf
+        if own.constant_loss is not None and moved <= MOVED_FAR:
+            # Its own measurements say "too slow", so the best rate must come from very similar bursts.
+            near = _nearest(offsets, comparable & clear & (offsets[:, 0] <= 0) & (np.abs(offsets[:, 1]) <= ALIKE))
+        if len(near):
+            limit = min(limit, rates[near[np.argmin(losses[near])]])
+        if own.settings.learning_rate > limit:
             judged[index] = replace(judged[index], outcome=Outcome.COLLAPSED)
     return judged
+
+
+def _nearest(offsets: Floats, among: NDArray[np.bool_]) -> NDArray[np.intp]:
+    distances = np.where(among, np.square(offsets).sum(axis=1), np.inf)
+    count = min(NEIGHBOURS, len(distances))
+    return np.flatnonzero(among & (distances <= np.partition(distances, count - 1)[count - 1]))
 
 
 def _learned_clearly(observation: Observation) -> bool:

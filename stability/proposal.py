@@ -24,7 +24,7 @@ DOUBT, DOUBTFUL_BELOW_SHARE = (0.04, 0.97), 0.6
 # Those bursts lie between these distances below the edge, in natural logs: from a half to a hundredth of it.
 BELOW = (0.7, 4.6)
 # A burst tells most at the posterior's middle. This much of the posterior's spread keeps it exploring.
-EXPLORATION = 0.5
+EXPLORATION = 0.3
 # In widths: bursts scatter around a point a little below the edge, on the side that "safe" is about.
 OFFSET, SCATTER = -0.25, 0.9
 # A batch size that has not learned yet is retried this many times lower, until it has had MAX_RETRIES bursts.

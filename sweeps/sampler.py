@@ -27,7 +27,7 @@ REFIT_GROWTH = 0.08
 MIN_REFIT_TRIALS = 3
 # A range of thresholds cannot hold "off", so this parameter says whether there is one.
 CLIP_ON = "clip_on"
-_LOSSES = ("final_loss", "start_loss", "constant_loss")
+_MEASURES = ("final_loss", "start_loss", "constant_loss", "moved", "steps")
 
 
 def _distribution(name: str, axis: Axis) -> BaseDistribution:
@@ -68,7 +68,7 @@ def suggest_settings(trial: optuna.Trial, space: Space) -> Settings:
 
 def attributes(observation: Observation) -> dict[str, Any]:
     """The user attributes through which a trial states its outcome."""
-    return {"outcome": observation.outcome.value} | {name: getattr(observation, name) for name in _LOSSES}
+    return {"outcome": observation.outcome.value} | {name: getattr(observation, name) for name in _MEASURES}
 
 
 def trial_value(observation: Observation) -> float:
@@ -143,6 +143,7 @@ class EdgeSampler(SobolSampler):
             if stated is None and trial.state is TrialState.FAIL:
                 continue
             outcome = Outcome(stated or (Outcome.NON_FINITE if finite(trial.values[0]) is None else Outcome.STABLE))
-            losses = {name: trial.user_attrs.get(name) for name in _LOSSES}
-            observations.append(Observation(settings=_settings(trial.params, self._space), outcome=outcome, **losses))
+            measures = {name: trial.user_attrs.get(name) for name in _MEASURES}
+            settings = _settings(trial.params, self._space)
+            observations.append(Observation(settings=settings, outcome=outcome, **measures))
         return observations

@@ -106,3 +106,22 @@ def test_a_harmless_looking_burst_diverged_only_if_its_like_learned_at_a_lower_r
     learned = Observation.of(Settings(learning_rate=0.1, batch_size=32), trace(LEARNING))
     stalled = Observation.of(Settings(**{"learning_rate": 0.5, "batch_size": 32} | other), trace([2.3] * 100))
     assert reconcile([learned, stalled])[1].outcome is outcome
+
+
+@pytest.mark.parametrize(
+    ("rate", "moved", "outcome"),
+    [
+        (0.2, 3.0, Outcome.COLLAPSED),
+        (0.05, 3.0, Outcome.SLOW),
+        (0.5, 0.3, Outcome.COLLAPSED),
+        (0.2, 0.3, Outcome.SLOW),
+        (0.5, 0.01, Outcome.SLOW),
+    ],
+)
+def test_the_further_its_weights_moved_the_sooner_unlike_bursts_show_that_one_was_not_slow(rate, moved, outcome):
+    def burst(rate, init_scale, outcome, loss):
+        settings = Settings(learning_rate=rate, batch_size=32, init_scale=init_scale)
+        return Observation(settings=settings, outcome=outcome, final_loss=loss, constant_loss=1.0, moved=moved)
+
+    learned = [burst(rate, 1, Outcome.STABLE, loss) for rate, loss in ((0.1, 0.2), (0.3, 0.4), (0.4, 0.7))]
+    assert reconcile([*learned, burst(rate, 2, Outcome.SLOW, 0.95)])[-1].outcome is outcome

@@ -1,0 +1,108 @@
+"""What an edge looks like before any burst has run: the prior of the shapes, and of the weights given a shape."""
+
+import itertools
+import math
+
+import numpy as np
+from scipy.special import expit
+
+from stability.edge import FLOOR, POCKET, WIDTH, WIDTH_SLOPES, Basis
+from stability.space import Floats, Settings, Space
+
+# Standard deviations, in natural logs of the rate: of the edge's level, and of its slope per log of a setting
+# (theory gives slopes between -2 and 1).
+LEVEL_SD = 3.0
+SLOPE_SD = 0.7
+# A smooth term's size falls with this power of its order.
+ORDER_DECAY = 1.5
+# "Off" has terms of its own, as large as those of this order in the clip: even a high threshold can stop a blow-up.
+OFF_ORDER = 1.0
+
+# The parts of a shape that only the prior reads, as logs of sizes: all smooth terms, each setting's share of that,
+# the share of interactions, and that of "off".
+ROUGHNESS, CURVATURES, INTERACTION, OFF = 4, slice(5, 8), 8, POCKET.stop
+# Two bends recur, and smooth terms alone would need many bursts to follow them. Each has a place, from 0 to 1 along
+# its setting, and a log slope. A clip below the usual gradient's size shortens every step, which lifts the edge.
+# Past some init scale the loss starts so sharply curved that the first steps blow up, unless they are clipped.
+CLIP_BEND, CLIP_SLOPE, INIT_BEND, INIT_SLOPE = range(OFF + 1, OFF + 5)
+# How gradually each one sets in, and how far its place is left to the weights, in logs of its setting.
+CLIP_SOFTNESS, INIT_SOFTNESS, BEND_SD = 0.35, 0.2, 0.5
+# Gradients shrink with a power of the batch size between 0 and a half, and the clip's bend moves with them.
+BATCH_POWER, BATCH_POWER_SD = 0.25, 0.25
+# The init's bend fades over this many logs of the clip, and is this much steeper again without one.
+CLIP_FADE, UNCLIPPED_FACTOR = 1.5, 2.0
+# A bend is turned into weights on this many values of each setting, to about this error.
+GRID_VALUES, GRID_ERROR = 11, 0.03
+
+_NORMALS: list[tuple[int | slice, float, float]] = [
+    (WIDTH, math.log(0.13), 0.9),
+    (WIDTH_SLOPES, 0.0, 0.7),
+    (ROUGHNESS, math.log(0.28), 0.8),
+    (CURVATURES, 0.0, 0.6),
+    (INTERACTION, math.log(0.7), 0.4),
+    (FLOOR, math.log(0.0005), 1.7),
+    (POCKET, 0.0, 1.0),  # unused: a pocket is chosen from a list
+    (OFF, 0.0, 0.6),
+    (CLIP_BEND, 0.5, 0.25),
+    (CLIP_SLOPE, math.log(0.5), 1.0),
+    (INIT_BEND, 0.55, 0.2),
+    (INIT_SLOPE, math.log(0.5), 1.0),
+]
+MEAN, SD = np.empty((2, INIT_SLOPE + 1))
+for _part, _mean, _sd in _NORMALS:
+    MEAN[_part], SD[_part] = _mean, _sd
+# The parts that have independent normal priors.
+NORMAL = np.delete(np.arange(len(MEAN)), POCKET)
+
+
+class Prior:
+    """Given a shape, the weights are normal around zero."""
+
+    def __init__(self, space: Space) -> None:
+        self.basis = basis = Basis(space)
+        shares = np.linspace(0, 1, GRID_VALUES)
+        values = [dict.fromkeys(map(axis.at, shares)) for axis in (space.batch_size, space.init_scale, space.clip)]
+        grid = [
+            Settings(learning_rate=1.0, batch_size=int(size or 0), init_scale=scale or 1.0, clip=clip)
+            for size, scale, clip in itertools.product(*values)
+        ]
+        self._positions = space.slice_positions(grid)
+        self._off = np.array([settings.clip is None for settings in grid])
+        design, ridge = basis(grid), np.diag(np.square(GRID_ERROR / self.sizes(MEAN[None])[0]))
+        self._to_weights = np.linalg.solve(design.T @ design + ridge, design.T).T
+
+    def sizes(self, shapes: Floats) -> Floats:
+        """Each weight's standard deviation without the bends, for each shape."""
+        terms = self.basis.terms
+        orders = terms[:, :3] + terms[:, 3:] * [0, 0, OFF_ORDER]
+        involved = orders > 0
+        count = involved.sum(axis=1)
+        log_size = shapes[:, [ROUGHNESS]] + shapes[:, CURVATURES] @ (involved / count[:, None]).T
+        log_size += shapes[:, [INTERACTION]] * (count - 1) + shapes[:, [OFF]] * terms[:, 3]
+        smooth = np.exp(log_size) / np.linalg.norm(orders, axis=1) ** ORDER_DECAY
+        fixed = np.array([LEVEL_SD, *[SLOPE_SD] * 3])
+        return np.hstack([np.broadcast_to(fixed, (len(shapes), len(fixed))), smooth])
+
+    def covariances(self, shapes: Floats) -> Floats:
+        """The weights' covariance, for each shape."""
+        bends = np.stack([*self._clip_bend(shapes), *self._init_bend(shapes)], axis=1) @ self._to_weights
+        sizes = self.sizes(shapes)
+        return np.asarray(bends.transpose(0, 2, 1) @ bends + np.square(sizes)[:, None, :] * np.eye(sizes.shape[1]))
+
+    def _clip_bend(self, shapes: Floats) -> list[Floats]:
+        """The bend on the grid, and how it changes if its place is elsewhere or moves with the other settings."""
+        batch, init, _ = ((self._positions - 0.5) * self.basis.spans).T
+        past = (shapes[:, [CLIP_BEND]] - self._positions[:, 2]) * self.basis.spans[2] - BATCH_POWER * batch
+        bend, shift = np.exp(shapes[:, [CLIP_SLOPE]]) * ~self._off * _hinge(past, CLIP_SOFTNESS)
+        return [bend, shift * BEND_SD, shift * BATCH_POWER_SD * batch, shift * BEND_SD * init]
+
+    def _init_bend(self, shapes: Floats) -> list[Floats]:
+        past = (self._positions[:, 1] - shapes[:, [INIT_BEND]]) * self.basis.spans[1]
+        bend, shift = np.exp(shapes[:, [INIT_SLOPE]]) * _hinge(past, INIT_SOFTNESS)
+        loose = np.exp((self._positions[:, 2] - self._positions[:, 2].max()) * self.basis.spans[2] / CLIP_FADE)
+        return [bend * loose, bend * self._off * UNCLIPPED_FACTOR, shift * self._off * BEND_SD]
+
+
+def _hinge(past: Floats, softness: float) -> Floats:
+    """A rounded max(0, past), and its slope."""
+    return np.stack([softness * np.logaddexp(0, past / softness), expit(past / softness)])

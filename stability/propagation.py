@@ -1,0 +1,119 @@
+"""The edge's weights given a shape, by expectation propagation (Minka, 2001).
+
+It yields a normal posterior and the shape's evidence. Unlike a Laplace fit it stays right when the edge is so sharp
+that the outcomes separate perfectly.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import ndtr
+
+from stability import severity
+from stability.edge import LINK, SURVIVAL
+from stability.observation import Observation
+from stability.prior import Prior
+from stability.space import Floats
+
+# All sites update at once, which oscillates unless each goes only part of the way.
+DAMPING = 0.6
+MAX_SWEEPS = 30
+# The fit has settled when no edge moves by more than this share of its standard deviation.
+SETTLED = 0.04
+# Shapes are fitted in groups whose arrays hold about this many numbers, to bound memory.
+GROUP_NUMBERS = 2_000_000
+
+
+class Problem:
+    """Observations as arrays, with log rates measured from a first guess of the edge."""
+
+    def __init__(self, prior: Prior, observations: Sequence[Observation]) -> None:
+        self._prior, self._basis = prior, prior.basis
+        self._settings = [observation.settings for observation in observations]
+        self._design = self._basis(self._settings)
+        self.signs = np.array([1.0 if observation.outcome.diverged else -1.0 for observation in observations])
+        log_rates = np.log([settings.learning_rate for settings in self._settings])
+        # If one rate split the outcomes perfectly, it would be this quantile.
+        self.centre = float(np.quantile(log_rates, np.mean(self.signs < 0)))
+        self._log_rates = log_rates - self.centre
+        self._sites = np.zeros((2, len(observations)))
+        self._severities = severity.severities(observations)
+        self._hints = severity.Hints.none(self._design.shape[1])
+
+    def take_hints(self, shape: Floats) -> None:
+        """Let the bursts' severities count too, judged against the edge that the outcomes give under this shape."""
+        self._hints = severity.Hints.none(self._design.shape[1])
+        (mean,), (covariance,), _ = self._propagate(shape[None])
+        (widths,) = self._basis.widths(shape[None], self._settings)
+        pilot = severity.Pilot(
+            design=self._design, log_rates=self._log_rates, widths=widths, mean=mean, covariance=covariance
+        )
+        self._hints = severity.hints(self._severities, pilot, self._prior)
+
+    def floors_and_widths(self, shapes: Floats) -> tuple[Floats, Floats]:
+        return self._basis.floors(shapes, self._settings), self._basis.widths(shapes, self._settings)
+
+    def edges(self, means: Floats, covariances: Floats) -> tuple[Floats, Floats]:
+        """The mean and variance of the edge at each observation."""
+        variance = np.einsum("pnd,nd->pn", self._design @ covariances, self._design)
+        return means @ self._design.T, np.maximum(variance, 1e-14)
+
+    def tilt(self, floor: Floats, widths: Floats, mean: Floats, variance: Floats) -> tuple[Floats, Floats, Floats]:
+        """The chance of each outcome under a normal edge, and its log's two derivatives in the mean."""
+        chance = np.where(self.signs > 0, floor, SURVIVAL)
+        first, second = np.zeros_like(chance), np.zeros_like(chance)
+        for weight, scale in LINK:
+            spread = np.sqrt(variance + np.square(scale * widths))
+            z = self.signs * (self._log_rates - mean) / spread
+            share = weight * (1 - floor - SURVIVAL)
+            density = share * np.exp(-0.5 * z * z) / (math.sqrt(2 * math.pi) * spread)
+            chance = chance + share * ndtr(z)
+            first -= self.signs * density
+            second -= z * density / spread
+        return chance, first / chance, second / chance - np.square(first / chance)
+
+    def rough_evidence(self, shapes: Floats) -> Floats:
+        """Each shape's log chance of the outcomes, each left out in turn, under the edge of the first shape."""
+        self._propagate(shapes[:1])
+        return np.asarray(np.log(self.tilt(*self.floors_and_widths(shapes), *self._cavity)[0]).sum(axis=1))
+
+    def solve(self, shapes: Floats) -> tuple[Floats, Floats, Floats]:
+        """For each shape: the weights' posterior mean and covariance, and the log evidence."""
+        size = max(GROUP_NUMBERS // self._design.size, 1)
+        groups = [self._propagate(shapes[start : start + size]) for start in range(0, len(shapes), size)]
+        means, covariances, evidence = (np.concatenate(parts) for parts in zip(*groups, strict=True))
+        return means, covariances, evidence
+
+    def _propagate(self, shapes: Floats) -> tuple[Floats, Floats, Floats]:
+        design, prior = self._design, self._prior.covariances(shapes)
+        floor, widths = self.floors_and_widths(shapes)
+        precision, shift = (np.tile(site, (len(shapes), 1)) for site in self._sites)
+        before = np.full_like(precision, np.inf)
+        for sweep in range(MAX_SWEEPS):
+            known = (design.T * precision[:, None, :]) @ design + self._hints.precision
+            system = np.eye(design.shape[1]) + prior @ known
+            covariances = np.asarray(np.linalg.solve(system, prior), dtype=float)
+            pull = shift @ design + self._hints.pull
+            means = np.einsum("pde,pe->pd", covariances, pull)
+            mean, variance = self.edges(means, covariances)
+            cavity_variance = 1 / np.maximum(1 / variance - precision, 1e-6)
+            cavity_mean = cavity_variance * (mean / variance - shift)
+            chance, first, second = self.tilt(floor, widths, cavity_mean, cavity_variance)
+            if np.max(np.abs(mean - before) / np.sqrt(variance)) < SETTLED or sweep == MAX_SWEEPS - 1:
+                break
+            before = mean
+            # An outlier would widen the posterior; its site keeps the mean's shift and no precision.
+            wanted = np.maximum(-second / np.maximum(1 + second * cavity_variance, 1e-9), 0)
+            wanted_shift = wanted * (cavity_mean + cavity_variance * first) + first
+            precision += DAMPING * (wanted - precision)
+            shift += DAMPING * (wanted_shift - shift)
+
+        sites = np.log(chance) + 0.5 * (
+            np.log1p(precision * cavity_variance) + cavity_mean**2 / cavity_variance - mean**2 / variance
+        )
+        evidence = sites.sum(axis=1) + 0.5 * ((means * pull).sum(axis=1) - np.linalg.slogdet(system)[1])
+        best = int(np.argmax(np.nan_to_num(evidence, nan=-np.inf)))
+        self._sites = np.stack([precision[best], shift[best]])
+        self._cavity = cavity_mean[best], cavity_variance[best]
+        return means, covariances, evidence
