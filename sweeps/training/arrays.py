@@ -58,7 +58,8 @@ class ArraySource:
         self.spec = batches.spec_of([first])
         self._row_bytes = batches.row_bytes(first)
         mapped = any(isinstance(array, np.memmap) for array in batches.leaves(self.arrays))
-        self.resident = not mapped and self._rows * self._row_bytes <= batches.CHUNK_BYTES
+        text = any(spec.dtype == tf.string for spec in batches.leaves(self.spec))  # its size is not in `_row_bytes`
+        self.resident = not (mapped or text) and self._rows * self._row_bytes <= batches.CHUNK_BYTES
 
     def take(self, rows: Any) -> Batch:
         """These rows, as the model gets them. Only they are read, so a memory-mapped file stays on disk."""

@@ -8,6 +8,7 @@ import pytest
 
 from stability import Outcome, Settings, label
 from sweeps.training import batches
+from sweeps.training.arrays import ArraySource
 from tests.training.plain import burst, confirmation, trainer_for
 from tests.workloads import forms
 
@@ -71,3 +72,10 @@ def test_a_seed_gives_the_row_order_that_stored_sweeps_had(batch_size, steps):
         expected += [epoch[start : start + batch_size] for start in range(0, needed, batch_size)]
     order = trainer_for(forms.sequential).built.source.order(batch_size, steps, 7)
     assert [rows.tolist() for rows in order] == expected[:steps]
+
+
+def test_text_is_read_in_chunks_because_its_size_is_unknown():
+    source = ArraySource((np.array(["a", "bc"], object), np.zeros(2)), batch_size=1, shuffle=False, class_weight=None)
+    (run,) = source.runs(1, 3, 0, pad=False)
+    assert not source.resident
+    assert run.chunk[0].numpy()[run.rows].tolist() == [[b"a"], [b"bc"], [b"a"]]
