@@ -89,15 +89,15 @@ class Basis:
         off = np.array([s.clip is None for s in settings])[:, None]
         return np.hstack([np.ones((len(settings), 1)), centred * self.spans / 2, smooth * (off | (terms[:, 3] == 0))])
 
-    def widths(self, shapes: Floats, settings: Sequence[Settings]) -> Floats:
-        """The edge's width, in logs of the rate: one row per shape, one column per settings."""
-        centred = self.space.slice_positions(settings) - 0.5
-        return np.exp(shapes[:, [WIDTH]] + shapes[:, WIDTH_SLOPES] @ centred.T)
 
-    def floors(self, shapes: Floats, settings: Sequence[Settings]) -> Floats:
-        """The chance of failing at any rate, laid out as the widths."""
-        local = pockets.floors(shapes[:, POCKET], self.space.slice_positions(settings))
-        return np.minimum(np.exp(shapes[:, [FLOOR]]) + local, MAX_FLOOR)
+def widths_at(shapes: Floats, positions: Floats) -> Floats:
+    """The edge's width, in logs of the rate: one row per shape, one column per slice's positions."""
+    return np.exp(shapes[:, [WIDTH]] + shapes[:, WIDTH_SLOPES] @ (positions - 0.5).T)
+
+
+def floors_at(shapes: Floats, positions: Floats) -> Floats:
+    """The chance of failing at any rate, laid out as the widths."""
+    return np.minimum(np.exp(shapes[:, [FLOOR]]) + pockets.floors(shapes[:, POCKET], positions), MAX_FLOOR)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -112,10 +112,10 @@ class Posterior:
         return self.weights @ Basis(self.space)(settings).T
 
     def widths(self, settings: Sequence[Settings]) -> Floats:
-        return Basis(self.space).widths(self.shapes, settings)
+        return widths_at(self.shapes, self.space.slice_positions(settings))
 
     def floors(self, settings: Sequence[Settings]) -> Floats:
-        return Basis(self.space).floors(self.shapes, settings)
+        return floors_at(self.shapes, self.space.slice_positions(settings))
 
     def risks(self, settings: Sequence[Settings]) -> Floats:
         log_rates = np.log([s.learning_rate for s in settings])

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from stability import severity
-from stability.edge import LINK, SURVIVAL
+from stability.edge import LINK, SURVIVAL, floors_at, widths_at
 from stability.observation import Observation
 from stability.prior import Prior
 from stability.space import Floats
@@ -29,11 +29,11 @@ class Problem:
     """Observations as arrays, with log rates measured from a first guess of the edge."""
 
     def __init__(self, prior: Prior, observations: Sequence[Observation]) -> None:
-        self._prior, self._basis = prior, prior.basis
-        self._settings = [observation.settings for observation in observations]
-        self._design = self._basis(self._settings)
+        settings = [observation.settings for observation in observations]
+        self._prior, self._design = prior, prior.basis(settings)
+        self._positions = prior.basis.space.slice_positions(settings)
         self.signs = np.array([1.0 if observation.outcome.diverged else -1.0 for observation in observations])
-        log_rates = np.log([settings.learning_rate for settings in self._settings])
+        log_rates = np.log([one.learning_rate for one in settings])
         # If one rate split the outcomes perfectly, it would be this quantile.
         self.centre = float(np.quantile(log_rates, np.mean(self.signs < 0)))
         self._log_rates = log_rates - self.centre
@@ -45,14 +45,14 @@ class Problem:
         """Let the bursts' severities count too, judged against the edge that the outcomes give under this shape."""
         self._hints = severity.Hints.none(self._design.shape[1])
         (mean,), (covariance,), _ = self._propagate(shape[None])
-        (widths,) = self._basis.widths(shape[None], self._settings)
+        (widths,) = widths_at(shape[None], self._positions)
         pilot = severity.Pilot(
             design=self._design, log_rates=self._log_rates, widths=widths, mean=mean, covariance=covariance
         )
         self._hints = severity.hints(self._severities, pilot, self._prior)
 
     def floors_and_widths(self, shapes: Floats) -> tuple[Floats, Floats]:
-        return self._basis.floors(shapes, self._settings), self._basis.widths(shapes, self._settings)
+        return floors_at(shapes, self._positions), widths_at(shapes, self._positions)
 
     def edges(self, means: Floats, covariances: Floats) -> tuple[Floats, Floats]:
         """The mean and variance of the edge at each observation."""

@@ -129,7 +129,8 @@ class Axis:
         """Where values lie on a log scale that runs from 0 to 1 across the axis."""
         if self.pinned:
             return np.array([0.5 for _ in values])
-        return np.array([1.0 if v is None else math.log(v / self.low) / self.log_span for v in values])
+        low, span = self.low, self.log_span
+        return np.array([1.0 if v is None else math.log(v / low) / span for v in values])
 
     def __str__(self) -> str:
         if self.continuous:

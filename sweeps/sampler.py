@@ -23,7 +23,9 @@ from stability.space import SETTING_NAMES
 # Sobol points run until this many trials have ended; fewer say little about any edge.
 STARTUP_TRIALS = 4
 # The edge is refitted when the trials have grown by this share, so all refits together cost a constant per trial.
-REFIT_GROWTH = 0.08
+REFIT_GROWTH = 0.1
+# Past this many trials the edge hardly moves any more, and refits are rarer.
+SETTLED_TRIALS, SETTLED_GROWTH = 160, 0.4
 MIN_REFIT_TRIALS = 3
 # A range of thresholds cannot hold "off", so this parameter says whether there is one.
 CLIP_ON = "clip_on"
@@ -52,7 +54,7 @@ def _parameters(settings: Settings, space: Space) -> dict[str, Any]:
 
 
 def _settings(parameters: dict[str, Any], space: Space) -> Settings:
-    values = {name: parameters.get(name, getattr(space, name).grid()[-1]) for name in SETTING_NAMES}
+    values = {n: parameters[n] if n in parameters else getattr(space, n).grid()[-1] for n in SETTING_NAMES}
     return Settings(**(values if parameters.get(CLIP_ON, True) else values | {"clip": None}))
 
 
@@ -91,12 +93,13 @@ class SobolSampler(optuna.samplers.BaseSampler):
 
     def __init__(self, space: Space, *, seed: int = 0) -> None:
         self._space = space
+        self._swept = {name: found for name, found in distributions(space).items() if not found.single()}
         self._proposer = Proposer(space, seed=seed)
         self._other = optuna.samplers.RandomSampler(seed=seed)
         self._lock = threading.Lock()
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return {name: found for name, found in distributions(self._space).items() if not found.single()}
+        return dict(self._swept)
 
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
@@ -134,7 +137,8 @@ class EdgeSampler(SobolSampler):
         observations = self._observations(finished)
         if len(observations) >= STARTUP_TRIALS:
             self._proposer.learn(reconcile(observations, constant_loss=self._constant_loss))
-            self._refit_at = trials + max(MIN_REFIT_TRIALS, int(trials * REFIT_GROWTH))
+            growth = REFIT_GROWTH if trials < SETTLED_TRIALS else SETTLED_GROWTH
+            self._refit_at = trials + max(MIN_REFIT_TRIALS, int(trials * growth))
 
     def _observations(self, trials: Sequence[FrozenTrial]) -> list[Observation]:
         observations = []

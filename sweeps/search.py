@@ -4,7 +4,7 @@ from collections import deque
 
 import optuna
 
-from stability import Space
+from stability import Settings, Space
 from sweeps import sampler
 from sweeps.session import Session
 from sweeps.tasks import Mode, Phase
@@ -14,6 +14,8 @@ AHEAD_PER_WORKER = 2
 MIN_AHEAD = 4
 # Later on a result changes the fit less, and proposals run this share ahead, which covers the time of a refit.
 AHEAD_SHARE = 0.12
+# Up to this share of them travel in one message, which costs Ray as much as a small burst does.
+MESSAGE_SHARE = 0.2
 
 
 def search(session: Session, space: Space, mode: Mode) -> None:
@@ -23,21 +25,32 @@ def search(session: Session, space: Space, mode: Mode) -> None:
         return
     study = _study(session, space)
     running: deque[tuple[int, optuna.Trial]] = deque()
+    proposed: dict[optuna.Trial, Settings] = {}
+
+    def launch() -> None:
+        running.extend(
+            zip(session.launch(Phase.SEARCH, proposed.values(), steps=config.steps, mode=mode), proposed, strict=True)
+        )
+        proposed.clear()
+
     for started in range(session.swept, config.bursts):
-        while len(running) >= max(MIN_AHEAD, AHEAD_PER_WORKER * session.pool.workers, int(AHEAD_SHARE * started)):
+        ahead = max(MIN_AHEAD, AHEAD_PER_WORKER * session.pool.workers, int(AHEAD_SHARE * started))
+        while len(running) + len(proposed) >= ahead:
+            if running[0][0] not in session.records:
+                launch()
             number, trial = running.popleft()
             session.wait_for([number], stage=Phase.SEARCH)
             observation = session.records[number].observation
             for name, value in sampler.attributes(observation).items():
                 trial.set_user_attr(name, value)
             study.tell(trial, sampler.trial_value(observation))
-        if not session.time_to_search(len(running)):
+        if not session.time_to_search(len(running) + len(proposed)):
             break
         trial = study.ask()
-        (number,) = session.launch(
-            Phase.SEARCH, [sampler.suggest_settings(trial, space)], steps=config.steps, mode=mode
-        )
-        running.append((number, trial))
+        proposed[trial] = sampler.suggest_settings(trial, space)
+        if len(proposed) >= MESSAGE_SHARE * ahead:
+            launch()
+    launch()
     session.wait_for([number for number, _ in running], stage=Phase.SEARCH)
 
 

@@ -146,9 +146,10 @@ class Session:
 
     def wait_for(self, numbers: Sequence[int], *, stage: str) -> None:
         """Record replies until these bursts are in."""
-        while missing := sum(number not in self.records for number in numbers):
+        missing = list(numbers)
+        while missing := [number for number in missing if number not in self.records]:
             if stage == Phase.CONFIRM:
-                self.watch(Tick(stage=stage, done=len(numbers) - missing, total=len(numbers)))
+                self.watch(Tick(stage=stage, done=len(numbers) - len(missing), total=len(numbers)))
             else:
                 self.watch(Tick(stage=stage, done=self.swept, total=self.config.bursts, diverged=self._diverged))
             self._record(self.pool.receive(POLL_SECONDS))

@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from sweeps import driver, folders, stages, stored
 from sweeps.cluster import RayPool
 from sweeps.config import Config, Job
@@ -37,16 +39,18 @@ def conduct(session: Session, name: str, folder: Path) -> Result:
     """Run whatever the session's ledger still lacks, as far as its time allows, and write the answer."""
     from sweeps.search import search  # Optuna is imported while the workers start
 
-    with session.needing_time():
-        profile, diagnosis = stages.preflight(session)
-    try:
-        space = stages.find_space(session, profile, diagnosis)
-        search(session, space, profile.mode)
-    except OutOfTime:
-        with session.cut_short():
+    # The fits' matrices are small: more threads would only take cores from the workers.
+    with threadpool_limits(1, user_api="blas"):
+        with session.needing_time():
+            profile, diagnosis = stages.preflight(session)
+        try:
             space = stages.find_space(session, profile, diagnosis)
-    result = stages.fit(session, space, profile, diagnosis, name=name, folder=folder)
-    return _conclude(session, result)
+            search(session, space, profile.mode)
+        except OutOfTime:
+            with session.cut_short():
+                space = stages.find_space(session, profile, diagnosis)
+        result = stages.fit(session, space, profile, diagnosis, name=name, folder=folder)
+        return _conclude(session, result)
 
 
 def _conclude(session: Session, result: Result, **asked: Any) -> Result:
