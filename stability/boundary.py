@@ -25,6 +25,8 @@ CONFIDENCE = 0.95
 BAND = 0.9
 # Cross-validation on fewer bursts than this would report noise.
 MIN_CALIBRATION_BURSTS = 20
+# Every draw's risk is computed for this many bursts at a time, to bound memory.
+GROUP = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +89,8 @@ class Boundary:
         fitter = EdgeFitter(space, seed=seed)
         posterior = fitter.fit(used)
         diverged = np.array([o.outcome.diverged for o in used], dtype=float)
-        risks = posterior.risks([o.settings for o in used]).mean(axis=0)
+        groups = ([o.settings for o in used[start : start + GROUP]] for start in range(0, len(used), GROUP))
+        risks = np.concatenate([posterior.risks(group).mean(axis=0) for group in groups])
         both_sides, calibration = 0 < diverged.sum() < len(used), None
         if len(used) >= MIN_CALIBRATION_BURSTS and both_sides:
             calibration = Calibration.of(fitter.held_out_risks(used), diverged)

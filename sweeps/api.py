@@ -39,10 +39,11 @@ def resume(
     bursts: int | None = None,
     workers: int | None = None,
     time_budget_seconds: float | None = None,
+    drift_runs: int | None = None,
     address: str | None = None,
     progress: bool = True,
 ) -> Result:
-    """Carry a sweep on, by its folder, MLflow run id or job id. `bursts` is its new total."""
+    """Carry a sweep on, by its folder, MLflow run id or job id. `bursts` and `drift_runs` are new totals."""
     refuse_during_import("`sweeps.resume`")
     from sweeps import status
     from sweeps import sweep as sweeping
@@ -50,7 +51,12 @@ def resume(
 
     folder = find_folder(sweep, failed_too=True, refresh=False)
     status.make_ready_to_drive(folder)
-    changes = {"bursts": bursts, "workers": workers, "time_budget_seconds": time_budget_seconds}
+    changes = {
+        "bursts": bursts,
+        "workers": workers,
+        "time_budget_seconds": time_budget_seconds,
+        "drift_runs": drift_runs,
+    }
     with progress_bar(shown=progress) as watcher:
         return sweeping.resume(folder, changes=changes, watcher=watcher, open_pool=_pool_at(address))
 

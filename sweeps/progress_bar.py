@@ -14,6 +14,7 @@ STAGES = {
     "search": "Searching along the edge",
     "fit": "Fitting the boundary",
     "confirm": "Confirming with long runs",
+    "drift": "Measuring how the edge drifts in longer runs",
     "publish": "Writing the report and the MLflow run",
 }
 # A log gets a line for each quarter of a stage.

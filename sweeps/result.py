@@ -9,6 +9,7 @@ from typing import Any
 from stability import Boundary, Outcome, Recommendation, Settings, Verdict
 from stability.boundary import DEFAULT_RISK
 from stability.diagnosis import Diagnosis
+from stability.drift import Drift
 from stability.longer_runs import with_longer_runs
 from stability.recommendation import Confirmation, recommend
 from stability.space import SETTING_NAMES
@@ -35,6 +36,7 @@ class Result:
     diagnosis: Diagnosis = Diagnosis()  # noqa: RUF009 - it is frozen
     failure_pattern: str = ""
     notes: tuple[str, ...] = ()
+    drift: Drift | None = None  # measured only with `drift_runs`
 
     @property
     def mlflow_run_id(self) -> str | None:
@@ -59,7 +61,8 @@ class Result:
         """Whether settings are safe. One that is left out is the sweep's pinned value, else the workload's own."""
         given = read_named({"risk": risk, **settings})
         limit = given.pop("risk")
-        return with_longer_runs(self.boundary.check(replace(self.present, **given), risk=limit), self.confirmations)
+        verdict = self.boundary.check(replace(self.present, **given), risk=limit)
+        return with_longer_runs(verdict, self.confirmations, self.drift)
 
     @property
     def present(self) -> Settings:
@@ -99,6 +102,7 @@ class Result:
             "profile": asdict(self.profile),
             "diagnosis": asdict(self.diagnosis),
             "confirmations": [asdict(confirmation) for confirmation in self.confirmations],
+            "drift": asdict(self.drift) if self.drift else None,
             "boundary": self.boundary.to_dict(),
         }
         folders.write_whole(self.folder / FILE_NAME, json.dumps(stored, allow_nan=False, separators=(",", ":")))
@@ -139,4 +143,5 @@ class Result:
             diagnosis=Diagnosis.from_dict(stored["diagnosis"]),
             failure_pattern=stored["failure_pattern"],
             notes=tuple(stored["notes"]),
+            drift=Drift.from_dict(stored["drift"]) if stored.get("drift") else None,
         )

@@ -71,7 +71,7 @@ class Session:
         """Show progress. A stage that waits for workers ends here when the time budget does."""
         if self._watcher:
             self._watcher(tick)
-        if tick.stage in ("preflight", *Phase) and time.monotonic() > self._deadline:
+        if tick.stage in ("preflight", *Phase, "drift") and time.monotonic() > self._deadline:
             self.out_of_time = True
             raise OutOfTime
 

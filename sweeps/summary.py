@@ -71,6 +71,7 @@ def summary(result: Result) -> list[Section]:
     sections = [
         Section("Swept", _swept(result)),
         Section("Edge", _edge(result)),
+        *([Section("Drift", str(result.drift))] if result.drift else []),
         Section("Yours", describe_verdict(result.check())),
         *describe_recommendation(result, result.recommend()),
     ]

@@ -12,7 +12,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from sweeps import driver, folders, stages, stored
+from sweeps import driver, folders, horizon, stages, stored
 from sweeps.cluster import RayPool
 from sweeps.config import Config, Job
 from sweeps.config.schema import with_changes
@@ -56,8 +56,9 @@ def conduct(session: Session, name: str, folder: Path) -> Result:
 def _conclude(session: Session, result: Result, **asked: Any) -> Result:
     with contextlib.suppress(OutOfTime):
         stages.confirm(session, result, **asked)
+        horizon.run_longer(session, result)
     result = stages.annotate(session, replace(result, confirmations=stages.confirmations(session)))
-    result = replace(result, notes=(*result.notes, *session.time_notes()))
+    result = horizon.with_drift(session, replace(result, notes=(*result.notes, *session.time_notes())))
     write_table(result.folder, session.ledger.settled_records())
     result.save()
     return result
@@ -143,7 +144,8 @@ def changed_job(ledger: Ledger, changes: Mapping[str, Any]) -> Job:
 
 def is_complete(ledger: Ledger, config: Config) -> bool:
     finished = ledger.fact("state") == State.FINISHED and not ledger.fact("out_of_time")
-    return finished and ledger.bursts_done() >= config.bursts
+    drifted = config.drift_runs <= (ledger.fact("drift_runs_settled") or 0)
+    return finished and drifted and ledger.bursts_done() >= config.bursts
 
 
 def _saved(session: Session, folder: Path) -> Result | None:

@@ -8,12 +8,14 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import sweeps
 from stability import Outcome
+from stability.inference import EdgeFitter
 from sweeps.examples import diabetes, digits
 from sweeps.summary import summary
-from tests.support import ROOT, answer, stability, sweep_in_process
+from tests.support import QUADRATIC, ROOT, answer, stability, sweep_in_process
 
 ONLY_THE_RATE = {"init_scale": 1, "clip": "off"}
 
@@ -165,3 +167,14 @@ def test_bad_input_gives_one_message_and_status_2(tmp_path, files, target, messa
     assert (done.returncode, done.stdout, done.stderr.count("Error: ") - done.stderr.count("KeyError: ")) == (2, "", 1)
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_the_drivers_fits_leave_the_other_cores_to_the_workers(tmp_path, monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    seen, fit = set(), EdgeFitter.fit
+    monkeypatch.setattr(EdgeFitter, "fit", lambda *arguments: seen.update(threads()) or fit(*arguments))
+    with threadpool_limits(2, user_api="blas"):
+        sweep_in_process(QUADRATIC, tmp_path, bursts=20, steps=20, confirm_seeds=0)
+        assert (seen, threads()) == ({1}, {2})

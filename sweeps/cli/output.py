@@ -88,6 +88,7 @@ def finish_sweep(result: Result, *, as_json: bool, problems: Iterable[str] = ())
         more = {
             "mlflow_run_id": result.mlflow_run_id,
             "edge_learning_rate": result.check().edge_learning_rate,
+            "drift": asdict(result.drift) if result.drift else None,
             "outcomes": result.outcomes,
             "findings": asdict(result.diagnosis)["findings"],
             "notes": [*result.notes, *problems],

@@ -23,6 +23,10 @@ Seed = Annotated[int | None, typer.Option(metavar="N", help="Default: 0.")]
 TimeBudget = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="End after about this long, with the best answer so far.")
 ]
+DriftRuns = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Measure how the edge drifts at ten times the steps, with N runs. Try 12."),
+]
 IgnoreFindings = Annotated[
     bool, typer.Option("--ignore-findings", help="Sweep in spite of a fault that no setting cures.")
 ]
@@ -41,6 +45,7 @@ def sweep(
     workers: Workers = None,
     seed: Seed = None,
     time_budget: TimeBudget = None,
+    drift_runs: DriftRuns = None,
     address: Address = None,
     ignore_findings: IgnoreFindings = False,
     as_json: options.Json = False,
@@ -56,6 +61,7 @@ def sweep(
             workers=workers,
             seed=seed,
             time_budget_seconds=time_budget,
+            drift_runs=drift_runs,
             ignore_findings=ignore_findings or None,
         )
     finish_sweep(result, as_json=as_json, problems=problems)
@@ -69,12 +75,20 @@ def resume(
     ] = None,
     workers: Workers = None,
     time_budget: TimeBudget = None,
+    drift_runs: DriftRuns = None,
     address: Address = None,
     as_json: options.Json = False,
 ) -> None:
     """Carry on a sweep that was interrupted, extend a finished one, or upload what MLflow missed."""
     with _warnings() as problems:
-        result = api.resume(sweep, bursts=bursts, workers=workers, time_budget_seconds=time_budget, address=address)
+        result = api.resume(
+            sweep,
+            bursts=bursts,
+            workers=workers,
+            time_budget_seconds=time_budget,
+            drift_runs=drift_runs,
+            address=address,
+        )
     finish_sweep(result, as_json=as_json, problems=problems)
 
 

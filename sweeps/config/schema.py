@@ -155,6 +155,7 @@ class Config(_Section):
     steps: Annotated[int, _whole(MIN_STEPS, MAX_STEPS)] = 200
     seed: Annotated[int, _whole(0, MAX_SEED)] = 0
     confirm_seeds: Annotated[int, _whole(0, MAX_CONFIRM_SEEDS)] = 8
+    drift_runs: Annotated[int, _whole(0, MAX_CONFIRM_SEEDS)] = 0
     jit: Annotated[Literal["auto", "xla", "graph"], Word] = "auto"
     sampler: Annotated[Literal["edge", "sobol"], Word] = "edge"
 

@@ -53,6 +53,7 @@ def log_boundary(client: MlflowClient, run: Run, result: Result, *, register_as:
     failed = [asdict(confirmation) for confirmation in result.confirmations if confirmation.failures]
     stored = json.dumps(
         {"format": FORMAT, "present": asdict(result.present), "failed": failed, "boundary": result.boundary.to_dict()}
+        | ({"drift": asdict(result.drift)} if result.drift else {})
     )
     fit = hashlib.sha256(f"{run_id}{stored}".encode()).hexdigest()
     found = client.search_logged_models([experiment_id], f"tags.`{FIT_TAG}` = '{fit}'")

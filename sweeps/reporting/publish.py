@@ -90,6 +90,7 @@ def _metrics(result: Result, recommendation: Recommendation | None) -> dict[str,
         "edge_learning_rate": verdict.edge_learning_rate,
         "max_safe_learning_rate": verdict.max_safe_learning_rate,
         **{f"recommended.{name}": getattr(recommendation, name, None) for name in recommended},
+        **{f"drift.{name}": getattr(result.drift, name, None) for name in ("factor", "low", "high")},
         "confirmed_runs": confirmation.runs if confirmation else 0,
         **{f"calibration.{name}": getattr(calibration, name, None) for name in ("brier", "base_brier")},
     }

@@ -1,0 +1,73 @@
+"""Longer runs at the edge show how far it drifts."""
+
+import contextlib
+import math
+
+import pytest
+
+from sweeps import sweep
+from sweeps.pool import InProcessPool
+from sweeps.result import Result
+from sweeps.runner import Runner
+from tests.support import sweep_in_process
+
+LOOP = """
+import math, random
+
+def train(settings, seed, steps):
+    edge = 0.1 * (steps / 20) ** {power} * random.Random(seed).lognormvariate(0, 0.05)
+    for step in range(steps):
+        yield math.inf if settings.learning_rate > edge else 1 / (1 + step * settings.learning_rate * 100)
+"""
+ONLY_THE_RATE = {"batch_size": 32, "init_scale": 1, "clip": "off"}
+
+
+def swept(tmp_path, factor, *, top=1, **config):
+    (tmp_path / "loop.py").write_text(LOOP.format(power=math.log10(factor)))
+    space = ONLY_THE_RATE | {"learning_rate": {"low": 1e-3, "high": top}}
+    config = {"space": space, "bursts": 32, "steps": 20, "confirm_seeds": 0} | config
+    return sweep_in_process(f"{tmp_path / 'loop.py'}:train", tmp_path / "out", **config)
+
+
+@pytest.mark.parametrize("factor", [0.3, 1.0])
+def test_the_drift_is_measured_kept_and_told(tmp_path, factor):
+    swept(tmp_path, factor, drift_runs=12)
+    result = Result.load(tmp_path / "out")
+    drift = result.drift
+    assert (drift.runs, drift.steps) == (12, 200)
+    assert drift.low < factor < drift.high < 1.6 * drift.low
+    assert f"Over 200 steps the edge lies at {drift.factor:.2g} times" in str(result)
+    assert sum(result.outcomes.values()) == result.boundary.bursts == 32
+    between = result.check(learning_rate=0.05)
+    assert between.safe
+    assert ("Beware: runs of 200 steps" in between.reason) == (factor < 1)
+    assert "Beware" not in result.check(learning_rate=0.01).reason
+
+
+def test_without_an_edge_no_drift_is_invented(tmp_path):
+    result = swept(tmp_path, 1.0, top=0.01, drift_runs=4)
+    assert result.drift is None
+    assert "The drift with longer runs was not measured: no edge was found at your settings." in result.notes
+
+
+def test_a_finished_sweep_gets_its_drift_later_and_runs_nothing_twice(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sweep.Publisher, "start", lambda self: None)
+    monkeypatch.setattr(sweep.Publisher, "finish", lambda self: [])
+    assert swept(tmp_path, 0.5).drift is None
+    ran = []
+
+    class Counting(InProcessPool):
+        def submit(self, tasks):
+            ran.extend(tasks)
+            super().submit(tasks)
+
+    def resumed(runs):
+        return sweep.resume(
+            tmp_path / "out",
+            changes={"drift_runs": runs},
+            open_pool=lambda job, _: contextlib.nullcontext(Counting(Runner(job))),
+        )
+
+    assert [resumed(runs).drift.runs for runs in (6, 10, None)] == [6, 10, 10]
+    assert len({task.seed for task in ran}) == len(ran) == 10
