@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,6 @@ from sweeps.session import Session
 
 SEEDS = range(5)
 BUDGETS = (128, 256)
-# The peers cost three times our bursts, and lie far enough behind to need fewer seeds.
-PEER_SEEDS = range(2)
-# A peer that is still behind at this many bursts needs more than twice our 128.
-PEER_BURSTS = 256
 
 
 @cache
@@ -68,6 +64,7 @@ def our_boundary(workload: Workload, seed: int, bursts: int) -> Boundary:
     return Boundary.fit(workload.space, reconcile(our_bursts(workload, seed)[:bursts]), seed=seed)
 
 
+@cache
 def ours(workload: Workload) -> dict[str, float]:
     """Our error at each budget, and the share of references that the 90% interval holds."""
     figures, top = {}, workload.space.learning_rate.high
@@ -89,23 +86,26 @@ def geometric_mean(values: Sequence[float]) -> float:
 
 def peer_errors(workload: Workload) -> dict[str, dict[int, float]]:
     """Each peer's error, by bursts."""
-    by_seed = [
-        measured(f"{workload.name}-peers-{seed}", lambda s=seed: _peer_edges(workload, s)) for seed in PEER_SEEDS
-    ]
+    by_seed = [measured(f"{workload.name}-peers-{seed}", partial(_peer_edges, workload, seed)) for seed in SEEDS]
     return {
         peer: {int(n): geometric_mean([error(edges[peer][n], workload) for edges in by_seed]) for n in budgets}
         for peer, budgets in by_seed[0].items()
     }
 
 
+def bursts_to_match(errors: dict[int, float], ours: float) -> float:
+    """The fewest bursts after which a peer's error is at most ours; infinite if it never was."""
+    return min((bursts for bursts, error in errors.items() if error <= ours), default=math.inf)
+
+
 def _peer_edges(workload: Workload, seed: int) -> dict[str, dict[int, list[float]]]:
     lab, space, slices = lab_of(workload), workload.space, [r.settings for r in scored(workload)]
     edges = {}
     for name, propose in (("TPE, GP classifier", peers.tpe_bursts), ("Sobol, GP classifier", peers.sobol_bursts)):
-        observations = propose(lab.observe, space, PEER_BURSTS, seed)
+        observations = propose(lab.observe, space, max(BUDGETS), seed)
         edges[name] = {n: peers.classifier_edges(space, observations[:n], slices) for n in BUDGETS}
-    history = peers.bisection_edges(lab.observe, space, slices, PEER_BURSTS // len(slices), seed)
-    edges["Bisection"] = {n: [steps[n // len(slices) - 1] for steps in history] for n in BUDGETS}
+    history = peers.bisection_edges(lab.observe, space, slices, math.ceil(max(BUDGETS) / len(slices)), seed)
+    edges["Bisection"] = {len(slices) * done: list(found) for done, found in enumerate(zip(*history, strict=True), 1)}
     # One range test costs about one burst, so the budget pays for several in each slice.
     tests = [[_range_test(lab, s, seed * 100 + n) for n in range(min(BUDGETS) // len(slices))] for s in slices]
     edges["Range test"] = {min(BUDGETS): [geometric_mean(found) for found in tests]}

@@ -17,11 +17,12 @@ from benchmarks import store
 from benchmarks.store import measured
 from benchmarks.workloads import WORKLOADS
 from sweeps.environment import child_environment
-from sweeps.ledger import Ledger
 
 ROOT = Path(__file__).parent.parent
 STABILITY = [sys.executable, "-m", "sweeps"]
 BURSTS = 1024
+# Workers, the seconds that each burst sleeps, and bursts: as fast as the driver can go, and then like many GPUs.
+SIMULATIONS = ((8, 0.002, 8192), (32, 0.5, 2048))
 
 
 def sweep(name: str, config: dict[str, Any], **variables: str) -> dict[str, float]:
@@ -45,16 +46,13 @@ def sweep(name: str, config: dict[str, Any], **variables: str) -> dict[str, floa
             if driver.wait():
                 raise RuntimeError(f"The sweep ended with status {driver.returncode}.")
             seconds = time.perf_counter() - started
-            with Ledger(out) as ledger:
-                busy = sum(record.seconds for record in ledger.records())
             (store.FOLDER / name).mkdir(parents=True, exist_ok=True)
             shutil.copy(out / "boundary.json", store.FOLDER / name)
         (warm, warm_at), (last, last_at) = marks[1], marks[-1]
         return {
             "seconds": seconds,
-            "start": marks[0][1],
-            "end": seconds - last_at,
-            "worker seconds": busy,
+            "before the search": marks[0][1],
+            "after it": seconds - last_at,
             "bursts per second": (last - warm) / (last_at - warm_at),
             "worker MiB": memory / 2**20,
         }
@@ -82,13 +80,13 @@ def digits(bursts: int = BURSTS) -> dict[str, float]:
 
 def cnn(workers: int) -> dict[str, float]:
     """One thread for each worker, as if each had a device of its own."""
-    config = _config("cnn", bursts=128, workers=workers, jit="graph")
+    config = _config("cnn", bursts=BURSTS, workers=workers, jit=WORKLOADS["cnn"].mode)
     return sweep(f"command-cnn-{workers}", config, TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
 
 
-def sleepers(workers: int = 8, burst_seconds: float = 0.005) -> dict[str, float]:
-    config = _config("digits", workload=f"{ROOT / 'benchmarks' / 'sleeper.py'}:train", bursts=4096, workers=workers)
-    return sweep("command-sleepers", config, BURST_SECONDS=str(burst_seconds))
+def sleepers(workers: int, burst_seconds: float, bursts: int) -> dict[str, float]:
+    config = _config("digits", workload=f"{ROOT / 'benchmarks' / 'sleeper.py'}:train", bursts=bursts, workers=workers)
+    return sweep(f"command-sleepers-{workers}-{burst_seconds:g}", config, BURST_SECONDS=str(burst_seconds))
 
 
 def ray_tune(way: str) -> float:

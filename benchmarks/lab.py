@@ -32,9 +32,9 @@ class Lab:
             shares = np.bincount(self.y[rows]) / len(rows)
             self._constant_loss = float(-shares @ np.log(shares))
 
-    def observe(self, settings: Settings, seed: int) -> Observation:
+    def observe(self, settings: Settings, seed: int, steps: int = STEPS) -> Observation:
         """One burst with the product's outcome, for the peers that need labels."""
-        burst = Burst(number=0, phase=Phase.SEARCH, settings=settings, seed=seed, steps=STEPS, mode=self.workload.mode)
+        burst = Burst(number=0, phase=Phase.SEARCH, settings=settings, seed=seed, steps=steps, mode=self.workload.mode)
         reply = self.runner.run(burst)
         raise_failure(reply)
         return Observation.of(settings, reply.trace)

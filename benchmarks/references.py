@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from scipy.optimize import minimize
 from scipy.special import logit
 from scipy.stats import qmc
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import STEPS, Workload
 from stability import Settings
 
 if TYPE_CHECKING:
@@ -44,31 +45,43 @@ def load(workload: Workload) -> list[Reference]:
     return [_summarize(Settings(learning_rate=1.0, **entry["slice"]), entry["runs"]) for entry in stored["slices"]]
 
 
+class Scan:
+    """The runs of one slice so far, as (rate, final loss over a constant output's or None)."""
+
+    def __init__(self, lab: "Lab", settings: Settings, seeds: Iterator[int], steps: int = STEPS) -> None:
+        self._lab, self._settings, self._seeds, self._steps = lab, settings, seeds, steps
+        self.runs: list[tuple[float, float | None]] = []
+
+    def all_rates(self) -> Reference:
+        rates = self._lab.workload.space.learning_rate
+        found = self.between(rates.low, rates.high, COARSE)
+        if found.edge:
+            found = self.between(found.edge / 4, found.edge * 4, MEDIUM)
+        return self.around(found, FINE)
+
+    def around(self, found: Reference, counts: tuple[int, int]) -> Reference:
+        if not (found.edge and found.width):
+            return found
+        reach = math.exp(min(max(3 * found.width, 0.3), 2.0))
+        return self.between(found.edge / reach, found.edge * reach, counts)
+
+    def between(self, low: float, high: float, counts: tuple[int, int]) -> Reference:
+        for rate in (float(f"{rate:.4g}") for rate in np.geomspace(low, high, counts[0])):
+            for seed in itertools.islice(self._seeds, counts[1]):
+                share = self._lab.loss_share(replace(self._settings, learning_rate=rate), seed, self._steps)
+                self.runs.append((rate, None if math.isinf(share) else float(f"{share:.3g}")))
+        return _summarize(self._settings, self.runs)
+
+
 def make(lab: "Lab") -> None:
     space, seeds = lab.workload.space, itertools.count(10**6)
     slices = []
     for index, point in enumerate(qmc.LatinHypercube(2, optimization="random-cd", rng=12345).random(SLICES)):
         settings = space.at([0.5, (index % 3 + 0.5) / 3, *point])
-        runs: list[tuple[float, float | None]] = []
-
-        def scan(
-            low: float, high: float, counts: tuple[int, int], at: Settings = settings, runs: list = runs
-        ) -> Reference:
-            for rate in (float(f"{rate:.4g}") for rate in np.geomspace(low, high, counts[0])):
-                for seed in itertools.islice(seeds, counts[1]):
-                    share = lab.loss_share(replace(at, learning_rate=rate), seed)
-                    runs.append((rate, None if math.isinf(share) else float(f"{share:.3g}")))
-            return _summarize(at, runs)
-
-        found = scan(space.learning_rate.low, space.learning_rate.high, COARSE)
-        if found.edge:
-            found = scan(found.edge / 4, found.edge * 4, MEDIUM)
-        if found.edge and found.width:
-            reach = math.exp(min(max(3 * found.width, 0.3), 2.0))
-            scan(found.edge / reach, found.edge * reach, FINE)
-        slices.append(
-            {"slice": {name: getattr(settings, name) for name in ("batch_size", "init_scale", "clip")}, "runs": runs}
-        )
+        scan = Scan(lab, settings, seeds)
+        scan.all_rates()
+        named = {name: getattr(settings, name) for name in ("batch_size", "init_scale", "clip")}
+        slices.append({"slice": named, "runs": scan.runs})
     FOLDER.mkdir(exist_ok=True)
     stored = {
         "command": f"python -m benchmarks references --workload {lab.workload.name}",

@@ -1,8 +1,9 @@
 """Each part of the benchmark as Markdown tables, measuring whatever is not stored yet."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from benchmarks import accuracy, bursts, commands, safety
+from benchmarks import accuracy, bursts, commands, drift, safety
 from benchmarks.workloads import STEPS, Workload
 
 
@@ -28,12 +29,21 @@ def our_accuracy(workloads: Sequence[Workload]) -> Iterator[str]:
 
 def peer_accuracy(workloads: Sequence[Workload]) -> Iterator[str]:
     errors = [accuracy.peer_errors(workload) for workload in workloads]
-    rows = [
-        [peer, n, *(f"{found[peer][n]:.2f}" for found in errors)]
-        for peer, budgets in errors[0].items()
-        for n in budgets
+    ours = [accuracy.ours(workload) for workload in workloads]
+    rows = [["Ours", n, *(f"{found[f'error {n}']:.2f}" for found in ours)] for n in accuracy.BUDGETS]
+    for peer in errors[0]:
+        # Bisection spends whole rounds over the slices, so it gets the first round at or past each budget.
+        for n in (n for n in accuracy.BUDGETS if n <= max(errors[0][peer])):
+            spent = [min(bursts for bursts in found[peer] if bursts >= n) for found in errors]
+            cells = [f"{found[peer][bursts]:.2f}" for found, bursts in zip(errors, spent, strict=True)]
+            rows.append([peer, max(spent), *cells])
+    needed = [
+        min(accuracy.bursts_to_match(peer, mine["error 128"]) for peer in found.values())
+        for found, mine in zip(errors, ours, strict=True)
     ]
-    yield table(["peer", "bursts", *map(_name, workloads)], rows)
+    cells = [f"over {max(accuracy.BUDGETS)}" if bursts == math.inf else bursts for bursts in needed]
+    rows.append(["Bursts that the best peer needs to match ours at 128", "", *cells])
+    yield table(["method", "bursts", *map(_name, workloads)], rows)
 
 
 def safe_rates(workloads: Sequence[Workload]) -> Iterator[str]:
@@ -68,21 +78,40 @@ def burst_speed(workloads: Sequence[Workload]) -> Iterator[str]:
             [workload.name, f"{ours:.1f}", f"{fit:.0f}", f"{bare:.1f}", f"{fit / ours:.1f}", f"{ours / bare:.2f}"]
         )
     yield table(["CPU ms", "ours", "rebuild and `fit`", "bare loop", "`fit` over ours", "ours over bare"], rows)
+    stages = {w.name: bursts.burst_stages(w) for w in workloads if w.name in ("digits", "cnn")}
+    names = dict.fromkeys(name for found in stages.values() for name in found)
+    rows = [[name, *(f"{found[name]:.2f}" if name in found else "" for found in stages.values())] for name in names]
+    yield table(["CPU ms", *stages], rows)
+
+
+def horizon_drift(workloads: Sequence[Workload]) -> Iterator[str]:
+    rows = []
+    for workload in workloads:
+        found = drift.factors(workload)
+        ours = [f"{factor:.2f} ({low:.2f} to {high:.2f})" for factor, low, high in found["ours"]]
+        rows.append([_name(workload), f"{found['brute force']:.2f}", *ours])
+    yield table(["workload", "brute force", *(f"sweep {seed}" for seed in drift.SEEDS)], rows)
 
 
 def command_speed(_: Sequence[Workload]) -> Iterator[str]:
     sweeps = {
         "digits, 1,024 bursts": commands.digits(),
         "digits, 10,240 bursts": commands.digits(10 * commands.BURSTS),
-        "cnn, 128 bursts, 1 worker": commands.cnn(1),
-        "cnn, 128 bursts, 2 workers": commands.cnn(2),
-        "simulation, 4,096 bursts, 8 sleeping workers": commands.sleepers(),
+        **{f"cnn, {commands.BURSTS:,} bursts, {n} worker{'s' * (n > 1)}": commands.cnn(n) for n in (1, 2)},
     }
-    keys = ("seconds", "start", "end", "worker seconds", "bursts per second", "worker MiB")
+    keys = ("seconds", "before the search", "after it", "bursts per second", "worker MiB")
     yield table(["sweep", *keys], [[name, *(f"{found[key]:.1f}" for key in keys)] for name, found in sweeps.items()])
     answers = commands.answers()
     rows = [[name, f"{seconds:.2f}", f"{seconds / answers['scipy.stats']:.2f}"] for name, seconds in answers.items()]
     yield table(["process", "seconds", "over `import scipy.stats`"], rows)
+
+
+def simulated_feeding(_: Sequence[Workload]) -> Iterator[str]:
+    rows = []
+    for workers, seconds, count in commands.SIMULATIONS:
+        rate = commands.sleepers(workers, seconds, count)["bursts per second"]
+        rows.append([workers, f"{seconds:g}", f"{count:,}", f"{rate:.0f}", f"{rate * seconds / workers:.0%}"])
+    yield table(["sleeping workers", "seconds a burst", "bursts", "bursts per second", "workers busy"], rows)
 
 
 def tune_speed(_: Sequence[Workload]) -> Iterator[str]:
@@ -97,7 +126,9 @@ PARTS = {
     "accuracy": our_accuracy,
     "peers": peer_accuracy,
     "safety": safe_rates,
+    "drift": horizon_drift,
     "burst": burst_speed,
     "command": command_speed,
     "tune": tune_speed,
+    "feed": simulated_feeding,
 }

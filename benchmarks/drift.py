@@ -1,0 +1,40 @@
+"""How far the edge moves at ten times the steps: by brute force, and as `drift_runs` measures it."""
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.accuracy import lab_of, our_boundary
+from benchmarks.references import Scan
+from benchmarks.safety import BURSTS, FIRST_SEED
+from benchmarks.store import measured
+from benchmarks.workloads import STEPS, Workload
+from stability import Outcome, drift
+from sweeps.plan import CONFIRM_FACTOR
+
+SEEDS = range(3)
+RUNS = 12
+# The brute force's two passes of long runs, as (rates, seeds at each), and how far the first one reaches.
+WIDE, FINE, REACH = (13, 1), (9, 4), (1 / 30, 2)
+
+
+def factors(workload: Workload) -> dict[str, Any]:
+    """In the slice of the workload's own settings."""
+
+    def measure() -> dict[str, Any]:
+        lab, steps, seeds = lab_of(workload), STEPS * CONFIRM_FACTOR, itertools.count(2 * FIRST_SEED)
+        own = replace(lab.trainer.own, clip=None)
+        short, scan = Scan(lab, own, seeds).all_rates().edge, Scan(lab, own, seeds, steps)
+        long = scan.around(scan.between(short * REACH[0], short * REACH[1], WIDE), FINE).edge
+        ours = []
+        for seed in SEEDS:
+            boundary, runs = our_boundary(workload, seed, BURSTS), []
+            while len(runs) < RUNS:
+                for settings in drift.next_settings(boundary, own, runs, drift.ROUND):
+                    failed = lab.observe(settings, next(seeds), steps).outcome is not Outcome.STABLE
+                    runs.append(drift.LongRun(learning_rate=settings.learning_rate, failed=failed))
+            found = drift.Drift.fit(boundary, own, runs, steps=steps)
+            ours.append([found.factor, found.low, found.high])
+        return {"brute force": long / short, "ours": ours}
+
+    return measured(f"{workload.name}-drift", measure)
