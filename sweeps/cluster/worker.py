@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import socket
 import sys
@@ -44,7 +45,7 @@ def work(slot: dict[str, Any], *, launch: Launch, broker: Any) -> None:
     ray.get(broker.tell.remote(Leases.join, trial, ray.get_runtime_context().get_node_id(), bool(gpus)))
     runner = Runner(job)
     try:
-        with _watchdog(opening_seconds), runner.trainer():
+        with _watchdog(opening_seconds), _no_collection(), runner.trainer():
             warning = _unusable_gpu(host) if gpus else None
     except (Exception, SystemExit) as error:
         ray.get(broker.tell.remote(Leases.retire, trial, host, _scrubbed(failure_of(error))))
@@ -92,6 +93,16 @@ def _unusable_gpu(host: str) -> str | None:
         f"{host} has a GPU that TensorFlow cannot use, so its bursts run on the CPU. "
         "Install the CUDA libraries there with our `[gpu]` extra (`pip install '.[gpu]'`), and check `nvidia-smi`."
     )
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Looking for garbage while TensorFlow is imported finds none, and takes a fifth of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @contextlib.contextmanager
