@@ -30,7 +30,7 @@ def sweep(name: str, config: dict[str, Any], **variables: str) -> dict[str, floa
 
     def measure() -> dict[str, float]:
         with tempfile.TemporaryDirectory() as folder:
-            (Path(folder) / "sweep.json").write_text(json.dumps({"confirm_seeds": 0} | config))
+            (Path(folder) / "sweep.json").write_text(json.dumps(config | {"confirm_seeds": 0}))
             out, started = Path(folder) / "out", time.perf_counter()
             env = {name: value for name, value in child_environment().items() if not name.startswith("TF_NUM_")}
             command = [*STABILITY, "sweep", "sweep.json", "--out", str(out)]

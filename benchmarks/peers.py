@@ -19,6 +19,8 @@ from sweeps.sampler import suggest_settings
 Observe = Callable[[Settings, int], Observation]
 # What a diverged trial tells TPE, as a multiple of a constant output's loss.
 DIVERGED_LOSS = 10.0
+# Both libraries ignore a range test's first steps, whose average is still noisy.
+SKIPPED_STEPS = 10
 
 
 def sobol_bursts(observe: Observe, space: Space, bursts: int, seed: int) -> list[Observation]:
@@ -76,15 +78,18 @@ def bisection_edges(
     return history
 
 
-def range_test_edge(losses: Sequence[float], rates: Sequence[float]) -> float:
-    """Where fastai's and Lightning's range test stops: the smoothed loss (0.98) passes four times its best.
-
-    A loss that never rises that far, as after a collapse, gives the rate at which it last stood near its best.
-    """
+def range_test_readings(losses: Sequence[float], rates: Sequence[float]) -> dict[str, float]:
+    """The rates that people read off fastai's and Lightning's range test, whose loss is smoothed by 0.98."""
     average, smoothed = 0.0, []
     for step, loss in enumerate(losses):
         average = 0.98 * average + 0.02 * loss
+        if not math.isfinite(loss) or (step > 1 and average / (1 - 0.98 ** (step + 1)) > 4 * min(smoothed)):
+            break
         smoothed.append(average / (1 - 0.98 ** (step + 1)))
-        if not math.isfinite(loss) or (step > 1 and smoothed[-1] > 4 * min(smoothed)):
-            return rates[step]
-    return rates[max(step for step, loss in enumerate(smoothed) if loss <= 1.05 * min(smoothed))]
+    skipped = min(SKIPPED_STEPS, max(len(smoothed) - 2, 0))
+    curve = np.array([*smoothed[skipped:], *smoothed[-1:]] or [0.0, 0.0])
+    return {
+        "stop": rates[min(len(smoothed), len(rates) - 1)],
+        "lowest": rates[skipped + int(np.argmin(curve))],
+        "steepest": rates[skipped + int(np.argmin(np.diff(curve)))],
+    }

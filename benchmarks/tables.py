@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from benchmarks import accuracy, bursts, commands, drift, safety
+from benchmarks import accuracy, bursts, commands, contest, drift, safety
 from benchmarks.workloads import STEPS, Workload
 
 
@@ -28,7 +28,7 @@ def our_accuracy(workloads: Sequence[Workload]) -> Iterator[str]:
 
 
 def peer_accuracy(workloads: Sequence[Workload]) -> Iterator[str]:
-    errors = [accuracy.peer_errors(workload) for workload in workloads]
+    errors = [contest.peer_errors(workload) for workload in workloads]
     ours = [accuracy.ours(workload) for workload in workloads]
     rows = [["Ours", n, *(f"{found[f'error {n}']:.2f}" for found in ours)] for n in accuracy.BUDGETS]
     for peer in errors[0]:
@@ -38,7 +38,7 @@ def peer_accuracy(workloads: Sequence[Workload]) -> Iterator[str]:
             cells = [f"{found[peer][bursts]:.2f}" for found, bursts in zip(errors, spent, strict=True)]
             rows.append([peer, max(spent), *cells])
     needed = [
-        min(accuracy.bursts_to_match(peer, mine["error 128"]) for peer in found.values())
+        min(contest.bursts_to_match(peer, mine["error 128"]) for peer in found.values())
         for found, mine in zip(errors, ours, strict=True)
     ]
     cells = [f"over {max(accuracy.BUDGETS)}" if bursts == math.inf else bursts for bursts in needed]
