@@ -25,10 +25,10 @@ FULL_EFFORT_BURSTS = 200
 # No smooth surface follows every slice, and no label is exact. So some doubt, in logs of the rate, stays in every
 # edge however many bursts there are: a fixed part, and a share of the terms in which settings interact. Without it,
 # 90% intervals held only four in five brute-force edges.
-MISFIT_SD, MISFIT_SHARE = 0.06, 0.09
+MISFIT_SD, MISFIT_SHARE = 0.055, 0.08
 STORED_DECIMALS = 5
 # Cross-validation averages over this many shapes.
-HELD_OUT_SHAPES = 8
+HELD_OUT_SHAPES = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +66,6 @@ class EdgeFitter:
             int(effort.final_shapes * min(FULL_EFFORT_BURSTS / len(observations), 1) / 2), effort.shapes // 2
         )
         for count in [effort.shapes] * effort.rounds + [final]:
-            problem.take_hints(self._usual_shape())
             half = self._random.standard_normal((count // 2, len(prior.MEAN)))
             noise = np.vstack([half, -half])
             shapes = self._mean + self._sd * noise
@@ -84,11 +83,12 @@ class EdgeFitter:
         # Capping the weights (Ionides, 2008) keeps one lucky shape from deciding the bound.
         capped = np.minimum(softmax(log_weights), 1 / math.sqrt(final))
         picks = _spread_over(capped / capped.sum(), effort.draws, 0.5)
-        weights = means[picks]
-        for pick in np.unique(picks):
-            noise = self._random.standard_normal((np.sum(picks == pick), means.shape[1]))
-            values, vectors = np.linalg.eigh(covariances[pick])
-            weights[picks == pick] += (noise * np.sqrt(np.maximum(values, 0))) @ vectors.T
+        weights = self._draw(means, covariances, picks)
+        # Hints mislead where a slice gives no warning before it fails. So they have no say in the shapes, and only
+        # every other draw hears them: the rest keep the doubt that the outcomes alone leave.
+        problem.take_hints(self._usual_shape())
+        used, among_used = np.unique(picks[::2], return_inverse=True)
+        weights[::2] = self._draw(*problem.solve(shapes[used])[:2], among_used)
         joint = weights[:, TRENDS:][:, np.count_nonzero(self._prior.basis.terms, axis=1) > 1]
         misfit = np.hypot(MISFIT_SD, MISFIT_SHARE * np.linalg.norm(joint, axis=1))
         weights[:, 0] += problem.centre + misfit * self._random.permutation(ndtri(spaced))
@@ -99,16 +99,29 @@ class EdgeFitter:
             shapes=shapes[picks, : POCKET.stop].round(STORED_DECIMALS),
         )
 
+    def _draw(self, means: Floats, covariances: Floats, picks: NDArray[np.intp]) -> Floats:
+        weights = means[picks]
+        for pick in np.unique(picks):
+            noise = self._random.standard_normal((np.sum(picks == pick), means.shape[1]))
+            values, vectors = np.linalg.eigh(covariances[pick])
+            weights[picks == pick] += (noise * np.sqrt(np.maximum(values, 0))) @ vectors.T
+        return weights
+
     def held_out_risks(self, observations: Sequence[Observation], *, folds: int = 5) -> Floats:
-        """Each observation's risk under an edge fitted without its fold, with the shapes of the last fit."""
+        """Each observation's risk under an edge fitted without its fold, with the shapes of the last fit.
+
+        Those shapes have seen every fold, which flatters the result a little.
+        """
         fold_of = np.random.default_rng(0).permutation(len(observations)) % folds
         risks = np.empty(len(observations))
         for fold in np.unique(fold_of):
             known = Problem(self._prior, [o for o, f in zip(observations, fold_of, strict=True) if f != fold])
             held = Problem(self._prior, [o for o, f in zip(observations, fold_of, strict=True) if f == fold])
+            plain = held.edges(*known.solve(self._likely)[:2])
             known.take_hints(self._usual_shape())
-            mean, variance = held.edges(*known.solve(self._likely)[:2])
-            chance, _, _ = held.tilt(*held.floors_and_widths(self._likely), mean + known.centre - held.centre, variance)
+            mean, variance = np.concatenate([plain, held.edges(*known.solve(self._likely)[:2])], axis=1)
+            shapes = np.vstack([self._likely] * 2)
+            chance, _, _ = held.tilt(*held.floors_and_widths(shapes), mean + known.centre - held.centre, variance)
             risks[fold_of == fold] = np.where(held.signs > 0, chance, 1 - chance).mean(axis=0)
         return risks
 

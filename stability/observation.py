@@ -86,16 +86,17 @@ def reconcile(
         own, offsets = observations[index], slices - _slice(judged[index].settings, off)
         # A tighter clip slows learning down, so bursts with a much looser one say nothing about this one.
         comparable = offsets[:, 2] <= ALIKE
+        limits = [math.inf]
         if own.constant_loss is None:
-            comparable |= not comparable.any()
-        near, moved = _nearest(offsets, comparable), own.moved or 0.0
-        limit = float(np.median(rates[near])) if len(near) and moved > STIRRED else math.inf
-        if own.constant_loss is not None and moved <= MOVED_FAR:
-            # Its own measurements say "too slow", so the best rate must come from very similar bursts.
-            near = _nearest(offsets, comparable & clear & (offsets[:, 0] <= 0) & (np.abs(offsets[:, 1]) <= ALIKE))
-        if len(near):
-            limit = min(limit, rates[near[np.argmin(losses[near])]])
-        if own.settings.learning_rate > limit:
+            limits += _best_rate(rates, losses, _nearest(offsets, comparable | (not comparable.any())))
+        else:
+            # Its own measurements showed no harm. The less its weights moved, the more it takes to overrule them.
+            alike = (offsets[:, 0] <= 0) & (np.abs(offsets[:, 1]) <= ALIKE)
+            limits += _best_rate(rates, losses, _nearest(offsets, comparable & clear & alike))
+            near, moved = _nearest(offsets, comparable), own.moved or 0.0
+            if clear[near].any() and moved > STIRRED:
+                limits += [np.median(rates[near]), *(_best_rate(rates, losses, near) if moved > MOVED_FAR else [])]
+        if own.settings.learning_rate > min(limits):
             judged[index] = replace(judged[index], outcome=Outcome.COLLAPSED)
     return judged
 
@@ -104,6 +105,10 @@ def _nearest(offsets: Floats, among: NDArray[np.bool_]) -> NDArray[np.intp]:
     distances = np.where(among, np.square(offsets).sum(axis=1), np.inf)
     count = min(NEIGHBOURS, len(distances))
     return np.flatnonzero(among & (distances <= np.partition(distances, count - 1)[count - 1]))
+
+
+def _best_rate(rates: Floats, losses: Floats, near: NDArray[np.intp]) -> list[float]:
+    return [rates[near[np.argmin(losses[near])]]] if len(near) else []
 
 
 def _learned_clearly(observation: Observation) -> bool:

@@ -5,9 +5,8 @@ ending, the normal score of a burst's rank is modelled as
 
     score = slope * (log rate - edge) / width + bias(slice) + noise
 
-The bias has a free level, so scores say only how the edge runs between slices. Its height and its width, on which
-"safe" rests, come from the outcomes alone. The slope is measured in each sweep: scores that say nothing count for
-nothing.
+The bias has a free level, so scores say only how the edge runs between slices. The slope is measured in each sweep:
+scores that say nothing count for nothing. Scores can still mislead in one region, so `inference` limits their say.
 """
 
 import math

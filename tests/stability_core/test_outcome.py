@@ -119,9 +119,22 @@ def test_a_harmless_looking_burst_diverged_only_if_its_like_learned_at_a_lower_r
     ],
 )
 def test_the_further_its_weights_moved_the_sooner_unlike_bursts_show_that_one_was_not_slow(rate, moved, outcome):
-    def burst(rate, init_scale, outcome, loss):
-        settings = Settings(learning_rate=rate, batch_size=32, init_scale=init_scale)
-        return Observation(settings=settings, outcome=outcome, final_loss=loss, constant_loss=1.0, moved=moved)
+    learned = [probed(0.1, 1, 0.2), probed(0.3, 1, 0.4), probed(0.4, 1, 0.7)]
+    assert reconcile([*learned, probed(rate, 2, 0.95, moved)])[-1].outcome is outcome
 
-    learned = [burst(rate, 1, Outcome.STABLE, loss) for rate, loss in ((0.1, 0.2), (0.3, 0.4), (0.4, 0.7))]
-    assert reconcile([*learned, burst(rate, 2, Outcome.SLOW, 0.95)])[-1].outcome is outcome
+
+def probed(rate, init_scale, loss, moved=None):
+    settings = Settings(learning_rate=rate, batch_size=32, init_scale=init_scale)
+    outcome = Outcome.STABLE if loss <= 0.9 else Outcome.SLOW
+    return Observation(settings=settings, outcome=outcome, final_loss=loss, constant_loss=1.0, moved=moved)
+
+
+@pytest.mark.parametrize("moved", [0.1, 0.4, 0.6, 5])
+def test_moving_further_never_clears_a_burst_whose_own_slice_learned_at_a_lower_rate(moved):
+    peers = [probed(0.01, 4, 0.5), *(probed(rate, 2, 0.2) for rate in (0.1, 0.2, 0.3))]
+    assert reconcile([*peers, probed(0.08, 4, 0.95, moved)])[-1].outcome is Outcome.COLLAPSED
+
+
+def test_where_all_bursts_barely_learn_one_that_just_misses_has_not_diverged():
+    peers = [probed(rate, 1, 0.89) for rate in (0.01, 0.02, 0.04)]
+    assert reconcile([*peers, probed(0.05, 1, 0.91, moved=2)])[-1].outcome is Outcome.SLOW

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stability import Boundary, Observation, Outcome
+from stability.proposal import Proposer
 from tests.stability_core import known
 from tests.stability_core.known import SLICES, SPACE
 
@@ -22,6 +23,17 @@ def scattered(ending, seed=0):
     return bursts
 
 
+def from_outcomes_alone(bursts):
+    return Boundary.fit(SPACE, [Observation(settings=burst.settings, outcome=burst.outcome) for burst in bursts])
+
+
+def safe_limits(bursts, slices):
+    """Each slice's settings at its highest safe rate. No slice may lack one because of how its bursts ended."""
+    limits, plain = (fit.max_safe_rates(slices) for fit in (Boundary.fit(SPACE, bursts), from_outcomes_alone(bursts)))
+    assert [limit is None for limit in limits] == [limit is None for limit in plain]
+    return [replace(s, learning_rate=limit) for s, limit in zip(slices, limits, strict=True) if limit]
+
+
 def by_loss(settings, past):
     return {"outcome": Outcome.COLLAPSED if past > 0 else Outcome.STABLE, "final_loss": 0.9 * math.exp(past)}
 
@@ -32,15 +44,14 @@ def by_step(settings, past):
     return {"outcome": Outcome.NON_FINITE, "steps": math.ceil(200 * math.exp(-4 * past))}
 
 
-@pytest.mark.parametrize("ending", [by_loss, by_step])
-def test_final_losses_and_steps_of_failure_sharpen_the_edge(ending):
+@pytest.mark.parametrize(("ending", "share"), [(by_loss, 0.85), (by_step, 0.95)])
+def test_final_losses_and_steps_of_failure_sharpen_the_edge(ending, share):
     graded, plain = [], []
     for seed in range(2):
         bursts = scattered(ending, seed)
         graded.append(math.log(known.error(Boundary.fit(SPACE, bursts))))
-        bare = [Observation(settings=burst.settings, outcome=burst.outcome) for burst in bursts]
-        plain.append(math.log(known.error(Boundary.fit(SPACE, bare))))
-    assert sum(graded) < 0.85 * sum(plain)
+        plain.append(math.log(known.error(from_outcomes_alone(bursts))))
+    assert sum(graded) < share * sum(plain)
 
 
 def test_a_slice_that_learns_well_right_up_to_its_edge_is_not_taken_to_be_safer():
@@ -49,9 +60,31 @@ def test_a_slice_that_learns_well_right_up_to_its_edge_is_not_taken_to_be_safer(
             return {"outcome": Outcome.STABLE, "final_loss": 0.05}
         return by_loss(settings, past)
 
-    boundary = Boundary.fit(SPACE, scattered(no_warning_when_unclipped))
-    unclipped = [replace(settings, clip=None) for settings in SLICES]
-    limits = boundary.max_safe_rates(unclipped)
-    assert None not in limits
-    risks = [known.risk(replace(s, learning_rate=limit)) for s, limit in zip(unclipped, limits, strict=True)]
-    assert np.mean(risks) < 0.05
+    limits = safe_limits(scattered(no_warning_when_unclipped), [replace(settings, clip=None) for settings in SLICES])
+    assert np.mean([known.risk(settings) for settings in limits]) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("changed", "hidden"),
+    [({"init_scale": 3.2}, lambda s: s.init_scale > 2.5), ({"batch_size": 8}, lambda s: s.batch_size == 8)],
+    ids=["large init", "small batch"],
+)
+def test_a_region_whose_edge_is_lower_than_its_losses_suggest_is_neither_wrongly_safe_nor_given_up(changed, hidden):
+    def edge(settings):
+        return known.edge(settings) / (1 + hidden(settings))
+
+    slices, risks = [replace(settings, **changed) for settings in SLICES], []
+    for seed in range(2):
+        random, proposer, bursts = np.random.default_rng(seed), Proposer(SPACE, seed=seed), []
+        for index in range(128):
+            if index and index % 8 == 0:
+                proposer.learn(bursts)
+            settings = proposer.propose(index)
+            past = math.log(settings.learning_rate / edge(settings)) + known.WIDTH * random.logistic()
+            shown = past - math.log(2) * hidden(settings)
+            loss = 0.9 * math.exp(max(shown, 0)) if past > 0 else max(0.9 * math.exp(shown), 0.1 * math.exp(-shown / 3))
+            outcome = Outcome.COLLAPSED if past > 0 else Outcome.STABLE
+            bursts.append(Observation(settings=settings, outcome=outcome, final_loss=loss, constant_loss=1.0))
+        risks += [1 / (1 + (edge(s) / s.learning_rate) ** (1 / known.WIDTH)) for s in safe_limits(bursts, slices)]
+    assert np.mean(risks) < 0.025
+    assert max(risks) < 0.25
