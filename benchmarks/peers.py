@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import optuna
 from sklearn.gaussian_process import GaussianProcessClassifier
-from sklearn.gaussian_process.kernels import ConstantKernel, DotProduct, Matern
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel, DotProduct, Matern
 
 from stability import Observation, Settings, Space
 from stability.observation import reconcile
@@ -21,6 +21,14 @@ Observe = Callable[[Settings, int], Observation]
 DIVERGED_LOSS = 10.0
 # Both libraries ignore a range test's first steps, whose average is still noisy.
 SKIPPED_STEPS = 10
+# The classifier is erratic on so few points, so it is fitted with each of these.
+KERNELS = {
+    "trend": ConstantKernel(25, (0.1, 1e4)) * Matern([0.3, 1, 1, 1], (0.03, 30), nu=2.5)
+    + ConstantKernel(100, (1, 1e5)) * DotProduct(1, "fixed"),
+    "rbf": ConstantKernel(100, (1, 1e4)) * RBF([0.3, 1, 1, 1], (0.03, 30)),
+    "fixed sizes": ConstantKernel(30, "fixed") * Matern([0.5, 1, 1, 1], (0.2, 10), nu=2.5)
+    + ConstantKernel(1000, "fixed") * DotProduct(1, "fixed"),
+}
 
 
 def sobol_bursts(observe: Observe, space: Space, bursts: int, seed: int) -> list[Observation]:
@@ -42,16 +50,17 @@ def tpe_bursts(observe: Observe, space: Space, bursts: int, seed: int) -> list[O
     return observations
 
 
-def classifier_edges(space: Space, observations: Sequence[Observation], slices: Sequence[Settings]) -> list[float]:
-    """Where scikit-learn's GP classifier, with fitted length scales and a linear trend, crosses one half."""
+def classifier_edges(
+    space: Space, observations: Sequence[Observation], slices: Sequence[Settings], kernel: str
+) -> list[float]:
+    """Where scikit-learn's GP classifier, with fitted length scales, crosses one half."""
 
     def features(settings: Sequence[Settings]) -> np.ndarray:
         rates = space.learning_rate.position(s.learning_rate for s in settings)
         return np.column_stack([rates, space.slice_positions(settings)]) - 0.5
 
     observations = reconcile(observations)
-    smooth = ConstantKernel(25, (0.1, 1e4)) * Matern([0.3, 1, 1, 1], (0.03, 30), nu=2.5)
-    model = GaussianProcessClassifier(smooth + ConstantKernel(100, (1, 1e5)) * DotProduct(1, "fixed"))
+    model = GaussianProcessClassifier(KERNELS[kernel])
     with warnings.catch_warnings(action="ignore"):
         model.fit(features([o.settings for o in observations]), [o.outcome.diverged for o in observations])
     rates = np.geomspace(space.learning_rate.low, space.learning_rate.high, 800)

@@ -88,7 +88,7 @@ def horizon_drift(workloads: Sequence[Workload]) -> Iterator[str]:
     rows = []
     for workload in workloads:
         found = drift.factors(workload)
-        ours = [f"{factor:.2f} ({low:.2f} to {high:.2f})" for factor, low, high in found["ours"]]
+        ours = [f"{factor or math.nan:.2f} ({low:.2f} to {high:.2f})" for factor, low, high in found["ours"]]
         rows.append([_name(workload), f"{found['brute force']:.2f}", *ours])
     yield table(["workload", "brute force", *(f"sweep {seed}" for seed in drift.SEEDS)], rows)
 

@@ -12,9 +12,9 @@ from stability.boundary import BAND, Boundary
 from stability.edge import SURVIVAL, link
 from stability.space import Floats, Settings
 
-# The prior's standard deviation of the log of the factor, and the factors that are told apart.
-PRIOR_SD = 0.8
-LOG_FACTORS = np.linspace(-4, 4, 321)
+# The log of the factor is probably small, but may be large: a mixture of normals, as (weight, standard deviation).
+PRIOR = ((0.85, 0.7), (0.15, 3.5))
+LOG_FACTORS = np.linspace(-12, 4, 641)
 # Long runs start in rounds of this many, so that their rates do not depend on the number of workers.
 ROUND = 4
 
@@ -35,7 +35,7 @@ class Drift:
     steps: int
     runs: int
     failures: int
-    factor: float
+    factor: float | None  # None if all runs ended alike, which bounds it on one side only
     low: float
     high: float
 
@@ -44,8 +44,20 @@ class Drift:
         chances, _ = _posterior(boundary, settings, runs)
         low, factor, high = np.exp(_quantiles(LOG_FACTORS, chances.sum(axis=0), [(1 - BAND) / 2, 0.5, (1 + BAND) / 2]))
         failures = sum(run.failed for run in runs)
-        ends = {"factor": float(factor), "low": float(low), "high": float(high)}
-        return cls(settings=settings, steps=steps, runs=len(runs), failures=failures, **ends)
+        return cls(
+            settings=settings,
+            steps=steps,
+            runs=len(runs),
+            failures=failures,
+            factor=float(factor) if 0 < failures < len(runs) else None,
+            low=float(low),
+            high=float(high),
+        )
+
+    @property
+    def safe_share(self) -> float:
+        """The share of a burst's safe limit that long runs bear. If all of them failed, none is known to."""
+        return min(self.factor or (0.0 if self.failures else 1.0), 1.0)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Drift":
@@ -53,7 +65,7 @@ class Drift:
         return cls(**stored | typed)
 
     def __str__(self) -> str:
-        if self.failures in (0, self.runs):
+        if self.factor is None:
             ending = "failed" if self.failures else "were stable"
             bound = f"at most {self.high:.2g}" if self.failures else f"at least {self.low:.2g}"
             return f"All {self.runs} runs of {self.steps:,} steps {ending}: their edge is {bound} times the bursts'."
@@ -75,7 +87,8 @@ def _posterior(boundary: Boundary, settings: Settings, runs: Sequence[LongRun]) 
     posterior = boundary.posterior
     log_edges = posterior.log_edges([settings]) + LOG_FACTORS
     widths, floors = posterior.widths([settings]), posterior.floors([settings])
-    log_chances = np.zeros_like(log_edges) - 0.5 * np.square(LOG_FACTORS / PRIOR_SD)
+    prior = sum(weight / sd * np.exp(-0.5 * np.square(LOG_FACTORS / sd)) for weight, sd in PRIOR)
+    log_chances = np.zeros_like(log_edges) + np.log(prior)
     for run in runs:
         risks = floors + (1 - floors - SURVIVAL) * link((math.log(run.learning_rate) - log_edges) / widths)
         log_chances += np.log(np.maximum(risks if run.failed else 1 - risks, 1e-12))

@@ -35,6 +35,8 @@ def _failed_below(verdict: Verdict, confirmations: Iterable[Confirmation]) -> st
 
 def _drifts_past(verdict: Verdict, drift: Drift | None) -> str | None:
     limit = verdict.max_safe_learning_rate
-    if not (drift and limit and verdict.safe and verdict.settings.learning_rate > limit * drift.factor):
+    if not (drift and limit and verdict.safe and verdict.settings.learning_rate > limit * drift.safe_share):
         return None
+    if drift.factor is None:
+        return f"all {drift.runs} runs of {drift.steps:,} steps failed, also at rates that bursts survive."
     return f"runs of {drift.steps:,} steps failed at about {drift.factor:.2g} times the rate at which bursts do."

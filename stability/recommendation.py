@@ -9,11 +9,14 @@ import numpy as np
 from scipy.special import betaincinv
 
 from stability.boundary import CONFIDENCE, DEFAULT_RISK, Boundary
+from stability.drift import Drift
 from stability.outcome import LEARNED_GAIN
 from stability.space import ROUNDING, SETTING_NAMES, Settings, round_down
 
 # Longer runs fail at lower rates than bursts do, so a recommendation keeps to half of the safe limit.
 HEADROOM = 0.5
+# Where that drift was measured, it keeps to this share of the longer runs' limit too.
+DRIFT_HEADROOM = 0.75
 # After a failed confirmation the rate's share of the safe limit falls by this factor.
 STEP_BACK = 0.5
 # When this many settings have failed their confirmation, the trouble is not the rate, and no new ones are offered.
@@ -86,16 +89,19 @@ def recommend(
     risk: float = DEFAULT_RISK,
     pinned: Mapping[str, float | None] | None = None,
     confirmations: Sequence[Confirmation] = (),
+    drift: Drift | None = None,
 ) -> Recommendation | None:
     """The safe settings that learn best, or None if no safe settings learn.
 
     `pinned` fixes settings by name. Where they do as well, the user's `own` values are kept. Settings that
-    passed a confirmation stand; after one that failed, every rate keeps further below its limit.
+    passed a confirmation stand; after one that failed, every rate keeps further below its limit. So it does
+    where the edge of longer runs was found to `drift` down.
     """
     pinned = dict(pinned or {})
     failed = [confirmation.settings for confirmation in confirmations if confirmation.failures]
-    headroom = _headroom(boundary, failed, risk)
-    candidates = _candidates(boundary, own, pinned, risk, headroom) if len(failed) < MAX_FAILED_CONFIRMATIONS else []
+    headroom = min(_headroom(boundary, failed, risk), drift.safe_share * DRIFT_HEADROOM if drift else 1.0)
+    hopeless = len(failed) >= MAX_FAILED_CONFIRMATIONS or not headroom
+    candidates = [] if hopeless else _candidates(boundary, own, pinned, risk, headroom)
     candidates = [c for c in candidates if not any(_no_safer(c, failure) for failure in failed)]
     passed = {c.settings: c for c in confirmations if c.passed and c.settings not in failed}
     standing = [

@@ -17,7 +17,8 @@ from stability.outcome import Probe, failure_step
 from sweeps.errors import InputError, SweepError
 from sweeps.tasks import Burst, Failure, Phase, Reply
 
-FORMAT = 1
+# Format 2 added facts and fields with defaults, so format 1 is read as it is, and becomes 2 when it is written to.
+FORMAT, OLDEST_FORMAT = 2, 1
 FILE_NAME = "ledger.sqlite"
 # How long a reader or the writer waits for the other's transaction.
 BUSY_SECONDS = 30.0
@@ -121,7 +122,8 @@ class Ledger:
             if create:
                 self._database.executescript(_SCHEMA)
             (found,) = self._database.execute("PRAGMA user_version").fetchone()
-        if found != FORMAT:
+        self._format = found
+        if not OLDEST_FORMAT <= found <= FORMAT:
             self._database.close()
             way_out = "Upgrade stability-sweep to open it." if found > FORMAT else "It is damaged or not a ledger."
             raise InputError(f"{self.path} has format {found}, and this version reads format {FORMAT}. {way_out}")
@@ -140,6 +142,9 @@ class Ledger:
 
     def note(self, **facts: Any) -> None:
         with self.explained(), self._database:
+            if self._format < FORMAT:
+                self._database.execute(f"PRAGMA user_version = {FORMAT}")
+                self._format = FORMAT
             rows = [(name, json.dumps(value)) for name, value in facts.items()]
             self._database.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
 

@@ -48,7 +48,12 @@ class Result:
         if (question := frozenset(given.items())) not in self._answers:
             limit = given.pop("risk")
             self._answers[question] = recommend(
-                self.boundary, own=self.profile.own, risk=limit, pinned=given, confirmations=self.confirmations
+                self.boundary,
+                own=self.profile.own,
+                risk=limit,
+                pinned=given,
+                confirmations=self.confirmations,
+                drift=self.drift,
             )
         return self._answers[question]
 

@@ -20,6 +20,8 @@ from sweeps.pool import Pool
 from sweeps.tasks import Burst, Mode, Phase, Reply, Task
 
 POLL_SECONDS = 0.25
+# The stage whose runs have no phase of their own.
+DRIFT = "drift"
 # When this many bursts have run and all ended in an error, the rest would too.
 HOPELESS_ERRORS = 6
 # Under a time budget, confirmation gets what it should need with this margin, but at most this share of the whole.
@@ -60,6 +62,7 @@ class Session:
         self.config, self.ledger, self.pool = config, ledger, pool
         self.records = {record.burst.number: record for record in ledger.records()}
         self.out_of_time = False
+        self._stage: str | None = None  # in which the time ran out
         self._watcher = watcher
         self._deadline = time.monotonic() + (config.time_budget_seconds or math.inf)
         self._recent_seconds: deque[float] = deque(maxlen=RECENT_BURSTS)
@@ -71,8 +74,8 @@ class Session:
         """Show progress. A stage that waits for workers ends here when the time budget does."""
         if self._watcher:
             self._watcher(tick)
-        if tick.stage in ("preflight", *Phase, "drift") and time.monotonic() > self._deadline:
-            self.out_of_time = True
+        if tick.stage in ("preflight", *Phase, DRIFT) and time.monotonic() > self._deadline:
+            self.out_of_time, self._stage = True, tick.stage
             raise OutOfTime
 
     def time_to_search(self, running: int) -> bool:
@@ -80,7 +83,8 @@ class Session:
         if (budget := self.config.time_budget_seconds) is None or not self._recent_seconds:
             return True
         workers, seconds = self.pool.workers, statistics.median(self._recent_seconds)
-        confirming = CONFIRM_MARGIN * CONFIRM_FACTOR * math.ceil(self.config.confirm_seeds / workers)
+        long_runs = self.config.confirm_seeds + self.config.drift_runs
+        confirming = CONFIRM_MARGIN * CONFIRM_FACTOR * math.ceil(long_runs / workers)
         reserve = min(confirming * seconds + FIT_SHARE * budget, MAX_CONFIRM_SHARE * budget)
         reserve += seconds * math.ceil((running + 1) / workers)
         self.out_of_time = time.monotonic() + reserve > self._deadline
@@ -111,7 +115,8 @@ class Session:
         if not self.out_of_time:
             return []
         done, total = self.swept, self.config.bursts
-        when = "during confirmation" if done >= total else f"after {done} of {total} bursts"
+        stage = "the runs that measure the drift" if self._stage == DRIFT else "confirmation"
+        when = f"during {stage}" if done >= total else f"after {done} of {total} bursts"
         return [f"The time budget ended the sweep {when}. `stability resume` runs the rest."]
 
     def _no_time(self) -> SweepError:

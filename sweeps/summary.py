@@ -212,6 +212,8 @@ def _why_nothing(result: Result, pinned: bool) -> str:
         return f"No burst learned within {result.steps:,} steps. Raise `steps`, or widen the range of rates."
     if failed := [confirmation for confirmation in result.confirmations if confirmation.failures]:
         return f"{len(failed)} safe settings failed in runs of {failed[0].steps:,} steps. Sweep with more `steps`."
+    if result.drift and not result.drift.safe_share:
+        return f"Every run of {result.drift.steps:,} steps failed. Sweep with more `steps`."
     way_out = "Pin fewer settings, run more bursts" if pinned else "Run more bursts (`stability resume --bursts N`)"
     return f"No settings that learn are safe with 95% confidence. {way_out}, or raise --risk."
 

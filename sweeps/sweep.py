@@ -50,13 +50,13 @@ def conduct(session: Session, name: str, folder: Path) -> Result:
             with session.cut_short():
                 space = stages.find_space(session, profile, diagnosis)
         result = stages.fit(session, space, profile, diagnosis, name=name, folder=folder)
+        with contextlib.suppress(OutOfTime):
+            result = stages.confirm(session, result)
+            horizon.run_longer(session, result)
         return _conclude(session, result)
 
 
-def _conclude(session: Session, result: Result, **asked: Any) -> Result:
-    with contextlib.suppress(OutOfTime):
-        stages.confirm(session, result, **asked)
-        horizon.run_longer(session, result)
+def _conclude(session: Session, result: Result) -> Result:
     result = stages.annotate(session, replace(result, confirmations=stages.confirmations(session)))
     result = horizon.with_drift(session, replace(result, notes=(*result.notes, *session.time_notes())))
     write_table(result.folder, session.ledger.settled_records())
@@ -92,6 +92,8 @@ def resume(
     wait_seconds = JOB_LOCK_SECONDS if in_job else driver.LOCK_SECONDS
     with reopened(folder, wait_seconds=wait_seconds) as ledger:
         job = changed_job(ledger, changes or {})
+        if (changes or {}).get("drift_runs"):
+            horizon.try_again(ledger)
         complete = is_complete(ledger, job.config)
         if not complete:
             stored.refuse_changes(ledger)
@@ -120,7 +122,7 @@ def confirm(
         seeds = job.config.confirm_seeds or Config.model_fields["confirm_seeds"].default
         job = replace(job, config=job.config.model_copy(update={"confirm_seeds": seeds, "time_budget_seconds": None}))
         with _driving(ledger, job, _checked_pool(ledger, job, open_pool), watcher) as session:
-            return _conclude(session, Result.load(folder), risk=risk, **pinned)
+            return _conclude(session, stages.confirm(session, Result.load(folder), risk=risk, **pinned))
 
 
 @contextlib.contextmanager
@@ -144,8 +146,7 @@ def changed_job(ledger: Ledger, changes: Mapping[str, Any]) -> Job:
 
 def is_complete(ledger: Ledger, config: Config) -> bool:
     finished = ledger.fact("state") == State.FINISHED and not ledger.fact("out_of_time")
-    drifted = config.drift_runs <= (ledger.fact("drift_runs_settled") or 0)
-    return finished and drifted and ledger.bursts_done() >= config.bursts
+    return finished and ledger.bursts_done() >= config.bursts and horizon.is_done(ledger, config)
 
 
 def _saved(session: Session, folder: Path) -> Result | None:

@@ -12,9 +12,11 @@ from sweeps.runner import Runner
 from tests.support import sweep_in_process
 
 LOOP = """
-import math, random
+import math, os, random
 
 def train(settings, seed, steps):
+    if steps > 20 and os.environ.get("MELT"):
+        raise RuntimeError("the disk melted")
     edge = 0.1 * (steps / 20) ** {power} * random.Random(seed).lognormvariate(0, 0.05)
     for step in range(steps):
         yield math.inf if settings.learning_rate > edge else 1 / (1 + step * settings.learning_rate * 100)
@@ -29,19 +31,27 @@ def swept(tmp_path, factor, *, top=1, **config):
     return sweep_in_process(f"{tmp_path / 'loop.py'}:train", tmp_path / "out", **config)
 
 
-@pytest.mark.parametrize("factor", [0.3, 1.0])
+@pytest.mark.parametrize("factor", [0.03, 0.3, 1.0])
 def test_the_drift_is_measured_kept_and_told(tmp_path, factor):
     swept(tmp_path, factor, drift_runs=12)
     result = Result.load(tmp_path / "out")
     drift = result.drift
     assert (drift.runs, drift.steps) == (12, 200)
-    assert drift.low < factor < drift.high < 1.6 * drift.low
+    assert drift.low < factor < drift.high < (1.6 if factor > 0.1 else 4) * drift.low
     assert f"Over 200 steps the edge lies at {drift.factor:.2g} times" in str(result)
     assert sum(result.outcomes.values()) == result.boundary.bursts == 32
     between = result.check(learning_rate=0.05)
     assert between.safe
     assert ("Beware: runs of 200 steps" in between.reason) == (factor < 1)
-    assert "Beware" not in result.check(learning_rate=0.01).reason
+    assert "Beware" not in result.check(learning_rate=0.04 * factor).reason
+    assert result.recommend().learning_rate < 0.1 * factor
+
+
+def test_if_every_long_run_fails_no_factor_is_claimed_and_nothing_is_recommended(tmp_path):
+    result = swept(tmp_path, 1e-9, drift_runs=8)
+    assert (result.drift.failures, result.drift.factor, result.recommend()) == (8, None, None)
+    assert "Beware: all 8 runs of 200 steps failed" in result.check(learning_rate=1e-3).reason
+    assert "Every run of 200 steps failed" in " ".join(str(result).split())
 
 
 def test_without_an_edge_no_drift_is_invented(tmp_path):
@@ -69,5 +79,11 @@ def test_a_finished_sweep_gets_its_drift_later_and_runs_nothing_twice(tmp_path, 
             open_pool=lambda job, _: contextlib.nullcontext(Counting(Runner(job))),
         )
 
+    with monkeypatch.context() as broken:
+        broken.setenv("MELT", "1")
+        for runs in (6, None):
+            result = resumed(runs)
+            assert result.drift is None
+            assert any(note.startswith("4 of the runs") and "the disk melted" in note for note in result.notes)
     assert [resumed(runs).drift.runs for runs in (6, 10, None)] == [6, 10, 10]
-    assert len({task.seed for task in ran}) == len(ran) == 10
+    assert len({task.seed for task in ran}) == len(ran) == 4 + 10

@@ -91,9 +91,9 @@ def has_own_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
 
 
-def traced(model: keras.Model, function: Callable[..., Any], signature: Any = None) -> Any:
+def traced(model: keras.Model, function: Callable[..., Any]) -> Any:
     """`function` as a graph, unless the model only runs eagerly."""
-    return function if model.run_eagerly else tf.function(function, autograph=False, input_signature=signature)
+    return function if model.run_eagerly else tf.function(function, autograph=False)
 
 
 def traced_flat(model: keras.Model, function: Callable[[Any], Any], spec: Any) -> Any:

@@ -13,7 +13,7 @@ from scipy.optimize import minimize
 from stability.space import Floats
 from sweeps.training import batches, internals
 from sweeps.training.batches import Batch
-from sweeps.training.built import traced
+from sweeps.training.built import traced_flat
 
 MAX_ITERATIONS = 40
 # Probabilities are kept this far from 0 and 1 when they are turned into a starting point.
@@ -59,14 +59,13 @@ def constant_loss(model: keras.Model, spec: Batch, sample: Sequence[Batch], prob
             loss, _ = data_loss(model, batch, flat)
         return loss, tape.gradient(loss, constants, unconnected_gradients="zero")
 
-    loss_and_slopes = traced(model, loss_at, [[tf.TensorSpec(output.start.shape) for output in outputs], spec])
+    specs = [[tf.TensorSpec(output.start.shape) for output in outputs], spec]
+    loss_and_slopes = traced_flat(model, lambda pair: loss_at(*pair), specs)
 
     def evaluate(constants: Sequence[Any], data: Sequence[Batch]) -> tuple[float, list[Any]]:
         shares = np.array([batches.size(batch) for batch in data]) / sum(map(batches.size, data))
-        losses, slopes = zip(
-            *(loss_and_slopes([tf.cast(c, tf.float32) for c in constants], batches.each(tf.constant, b)) for b in data),
-            strict=True,
-        )
+        at = [tf.cast(constant, tf.float32) for constant in constants]
+        losses, slopes = zip(*(loss_and_slopes(*at, *map(tf.constant, batches.leaves(b))) for b in data), strict=True)
         return float(shares @ losses), [
             tf.constant(shares @ np.array(one), tf.float32) for one in zip(*slopes, strict=True)
         ]

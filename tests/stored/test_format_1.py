@@ -1,13 +1,15 @@
 """A sweep that format 1 wrote. Every later version must open it, so its files are never regenerated."""
 
+import contextlib
 import csv
 import shutil
+import sqlite3
 from pathlib import Path
 
 import pytest
 
 import sweeps
-from sweeps.ledger import Ledger
+from sweeps.ledger import FORMAT, Ledger
 from sweeps.tasks import Phase
 from tests.faults.project import assert_budget_ran_once, records_in
 from tests.support import answer
@@ -51,3 +53,5 @@ def test_it_can_be_extended_and_published(project):
     assert records_in(project / "sweep")[: len(before)] == before
     assert_budget_ran_once(project / "sweep", BURSTS + 4)
     assert (project / "sweep" / "report.html").is_file()
+    with contextlib.closing(sqlite3.connect(project / "sweep" / "ledger.sqlite")) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (FORMAT,)

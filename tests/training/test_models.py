@@ -52,6 +52,16 @@ def test_form_matches_plain_keras_learns_and_shows_no_fault(build):
     assert label(confirmation(trainer, settings, steps=60)) is Outcome.STABLE
 
 
+def test_sample_weights_without_targets_train_as_the_inputs_alone_do():
+    def weighted():
+        model, x = forms.add_loss_only()
+        return model, (x, None, np.ones(len(x), "float32"))
+
+    trainer = trainer_for(weighted)
+    np.testing.assert_allclose(burst(trainer, USUAL).losses, burst(trainer_for(forms.add_loss_only), USUAL).losses)
+    assert label(confirmation(trainer, USUAL, steps=60)) is Outcome.STABLE
+
+
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 @pytest.mark.parametrize("kind", [keras.optimizers.SGD, keras.optimizers.Adam])
 def test_burst_matches_plain_keras_unclipped(kind, mode):
