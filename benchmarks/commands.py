@@ -78,10 +78,10 @@ def digits(bursts: int = BURSTS) -> dict[str, float]:
     return sweep(f"command-digits-{bursts}", _config("digits", bursts=bursts))
 
 
-def cnn(workers: int) -> dict[str, float]:
+def cnn(workers: int, bursts: int) -> dict[str, float]:
     """One thread for each worker, as if each had a device of its own."""
-    config = _config("cnn", bursts=BURSTS, workers=workers, jit=WORKLOADS["cnn"].mode)
-    return sweep(f"command-cnn-{workers}", config, TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
+    config = _config("cnn", bursts=bursts, workers=workers, jit=WORKLOADS["cnn"].mode)
+    return sweep(f"command-cnn-{bursts}-{workers}", config, TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
 
 
 def sleepers(workers: int, burst_seconds: float, bursts: int) -> dict[str, float]:

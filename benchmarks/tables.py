@@ -97,7 +97,11 @@ def command_speed(_: Sequence[Workload]) -> Iterator[str]:
     sweeps = {
         "digits, 1,024 bursts": commands.digits(),
         "digits, 10,240 bursts": commands.digits(10 * commands.BURSTS),
-        **{f"cnn, {commands.BURSTS:,} bursts, {n} worker{'s' * (n > 1)}": commands.cnn(n) for n in (1, 2)},
+        **{
+            f"cnn, {count:,} bursts, {n} worker{'s' * (n > 1)}": commands.cnn(n, count)
+            for count in (128, commands.BURSTS)
+            for n in (1, 2)
+        },
     }
     keys = ("seconds", "before the search", "after it", "bursts per second", "worker MiB")
     yield table(["sweep", *keys], [[name, *(f"{found[key]:.1f}" for key in keys)] for name, found in sweeps.items()])

@@ -2,6 +2,7 @@
 
 Both use OptunaSearch (TPE), reuse their actors, log nothing and keep the data in memory. The usual way builds a
 model for each trial. The hand-tuned one traces a single model per worker, and runs a trial in one execution.
+`jit_compile=True` leaves such a trial as slow as it was, since Keras compiles the step and not its loop.
 """
 
 import math
