@@ -66,13 +66,13 @@ def our_boundary(workload: Workload, seed: int, bursts: int) -> Boundary:
 
 @cache
 def ours(workload: Workload) -> dict[str, float]:
-    """Our error at each budget, and the share of references that the 90% interval holds."""
+    """Our error and the share of references that the 90% interval holds at each budget, and our bias at the last."""
     figures, top = {}, workload.space.learning_rate.high
     for bursts in BUDGETS:
         edges = [[our_boundary(workload, seed, bursts).edge(r.settings) for r in scored(workload)] for seed in SEEDS]
-        figures[f"error {bursts}"] = geometric_mean(
-            [error([e.rate if e else top for e in row], workload) for row in edges]
-        )
+        rates = [[e.rate if e else top for e in row] for row in edges]
+        figures[f"error {bursts}"] = geometric_mean([error(row, workload) for row in rates])
+        figures["bias"] = geometric_mean(np.ravel(np.divide(rates, [r.edge for r in scored(workload)])).tolist())
         held = [
             bool(e and e.low <= r.edge <= e.high) for row in edges for e, r in zip(row, scored(workload), strict=True)
         ]

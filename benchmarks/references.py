@@ -40,9 +40,15 @@ class Reference:
         return math.isinf(share) or (share > CUT_OFF and rate > self.settings.learning_rate)
 
 
-def load(workload: Workload) -> list[Reference]:
-    stored = json.loads((FOLDER / f"{workload.name}.json").read_text())
-    return [_summarize(Settings(learning_rate=1.0, **entry["slice"]), entry["runs"]) for entry in stored["slices"]]
+def load(workload: Workload, runs: slice = slice(None)) -> list[Reference]:
+    stored = json.loads((FOLDER / f"{workload.name}.json").read_text())["slices"]
+    return [_summarize(Settings(learning_rate=1.0, **entry["slice"]), entry["runs"][runs]) for entry in stored]
+
+
+def own_error(workload: Workload) -> float:
+    """The references' mean factor from the truth. Edges from two halves of the runs differ by twice that, in logs."""
+    halves = zip(*(load(workload, slice(first, None, 2)) for first in (0, 1)), strict=True)
+    return math.exp(np.mean([abs(math.log(a.edge / b.edge)) / 2 for a, b in halves if a.edge and b.edge]))
 
 
 class Scan:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from benchmarks import accuracy, bursts, commands, contest, drift, safety
+from benchmarks import accuracy, bursts, commands, contest, drift, references, safety
 from benchmarks.workloads import STEPS, Workload
 
 
@@ -21,10 +21,9 @@ def our_accuracy(workloads: Sequence[Workload]) -> Iterator[str]:
         found = accuracy.ours(workload)
         errors = [f"{found[f'error {n}']:.3f}" for n in accuracy.BUDGETS]
         held = [f"{found[f'held {n}']:.0%}" for n in accuracy.BUDGETS]
-        rows.append([_name(workload), len(accuracy.scored(workload)), *errors, *held])
-    yield table(
-        ["workload", "slices", "error at 128", "error at 256", "interval holds, 128", "interval holds, 256"], rows
-    )
+        rows.append([_name(workload), *errors, *held, f"{found['bias']:.2f}", f"{references.own_error(workload):.3f}"])
+    header = ["workload", "error, 128", "error, 256", "interval holds, 128", "interval holds, 256"]
+    yield table([*header, "ours over the reference, 256", "reference's own error"], rows)
 
 
 def peer_accuracy(workloads: Sequence[Workload]) -> Iterator[str]:
