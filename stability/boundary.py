@@ -189,7 +189,7 @@ class Boundary:
         reason = f"The risk is {mean:.1%}, and at most {bound:.1%} with 95% confidence; the limit is {risk * 100:g}%."
         if not safe and bound <= risk:
             reason = "No burst survived at a rate this high, or bursts crashed from here up."
-        expected_gain = self.progress.predict([settings])[0][0] if self.progress else 0.0
+        expected_gain = self.progress.likely_gains([settings])[0] if self.progress else 0.0
         too_slow = bool(mean < 0.5 and expected_gain < LEARNED_GAIN)
         return replace(unknown, safe=safe, reason=reason, risk=mean, risk_upper_bound=bound, too_slow=too_slow)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from stability.edge import Basis
 from stability.observation import Observation
-from stability.outcome import Outcome, gain
+from stability.outcome import LEARNED_GAIN, Outcome, gain
 from stability.space import Floats, Settings, Space
 
 # The regression costs the cube of its points, and more than these add nothing that a choice depends on.
@@ -21,6 +21,10 @@ PRIOR_MEDIANS = np.array([3.5, 3.0, 2.5, 3.0, 0.04])
 PRIOR_LOG_SD = 0.7
 # Bursts at the very edge scatter widely. The noise of each grows with its risk, by this factor at risk 1.
 EDGE_NOISE = 8.0
+# A burst that left less than this share of the loss is at its floor, which says no more about its speed.
+LEAST_LEFT = 0.01
+# Slices behave alike within this share of each setting's range.
+ALIKE = 0.25
 _STORED = ("points", "gains", "risks", "scales", "edge")
 
 
@@ -68,7 +72,27 @@ class Progress:
 
     def predict(self, settings: Sequence[Settings]) -> tuple[Floats, Floats]:
         """The expected gain of each settings, and that expectation's standard deviation."""
-        similarity = self._kernel(_points(self.space, settings, self.edge))
+        return self._predict(_points(self.space, settings, self.edge))
+
+    def likely_gains(self, settings: Sequence[Settings]) -> Floats:
+        """The expected gains, also below the lowest rate that learned, where the regression only guesses.
+
+        There the loss falls by a factor per step, so half the rate leaves the square root of what a burst left.
+        Up to a rate that was too slow in a like slice, the regression may lower that.
+        """
+        points, rates = _points(self.space, settings, self.edge), self.points[:, 0]
+        gains, _ = self._predict(points)
+        lowest = rates[self.gains >= min(LEARNED_GAIN, self.gains.max())].min()
+        below = points[:, 0] < lowest
+        at_lowest, _ = self._predict(np.column_stack([np.full(below.sum(), lowest), points[below, 1:]]))
+        scaled = 1 - np.maximum(1 - at_lowest, LEAST_LEFT) ** np.exp(points[below, 0] - lowest)
+        offsets = self.points[rates < lowest] - points[below, None]
+        measured_slow = ((offsets[..., 0] >= 0) & (np.abs(offsets[..., 1:]) <= ALIKE).all(axis=2)).any(axis=1)
+        gains[below] = np.where(measured_slow, np.minimum(scaled, gains[below]), scaled)
+        return gains
+
+    def _predict(self, points: Floats) -> tuple[Floats, Floats]:
+        similarity = self._kernel(points)
         pull = similarity @ self._inverse
         mean = pull @ self.gains  # far from every burst, no gain is assumed
         unexplained = np.maximum(1 - (pull * similarity).sum(axis=1), 0)

@@ -1,4 +1,5 @@
 import json
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -164,3 +165,20 @@ def test_any_boundary_gives_the_same_answers_after_saving_and_loading(space, bur
     loaded = Boundary.from_dict(json.loads(json.dumps(boundary.to_dict(), allow_nan=False)))
     assert [loaded.check(point) for point in points[:3]] == [boundary.check(point) for point in points[:3]]
     assert recommend(loaded, own=OWN) == recommend(boundary, own=OWN)
+
+
+def test_too_slow_is_right_in_a_gap_far_below_the_bursts():
+    """The loss falls by exp(-400 * rate), so it loses a tenth at rate 2.6e-4. No burst lies within 30 times of that."""
+    rates = [1e-5, *np.geomspace(0.01, 0.3, 30)]
+    observations = [
+        Observation(
+            settings=replace(OWN, learning_rate=rate),
+            outcome=Outcome.STABLE if rate > 1e-3 else Outcome.SLOW,
+            final_loss=0.01 + math.exp(-400 * rate),
+            constant_loss=1.01,
+        )
+        for rate in rates
+    ]
+    boundary = Boundary.fit(SPACE, observations)
+    slow = [boundary.check(replace(OWN, learning_rate=rate)).too_slow for rate in (3e-5, 1.5e-4, 5e-4, 2e-3)]
+    assert slow == [True, True, False, False]
