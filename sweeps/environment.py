@@ -1,7 +1,8 @@
-"""The environment variables that keep libraries from calling out, or writing to the user's home folder."""
+"""How our processes are set up, so that libraries neither call out, write to the home folder nor waste cores."""
 
 import atexit
 import contextlib
+import gc
 import os
 import shutil
 import sys
@@ -20,6 +21,8 @@ NO_CALLS_HOME = {
 }
 # The helpers' matrices are small: more threads would only take cores from the workers.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# Python looks for garbage after every 700 new objects, which takes a fifth of the time to import a large library.
+OBJECTS_PER_COLLECTION = 50_000
 
 
 def child_environment() -> dict[str, str]:
@@ -38,6 +41,11 @@ def use_threads(threads: int | None) -> None:
         os.environ["OMP_NUM_THREADS"] = str(threads)
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(threads))
         os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(min(threads, 2)))
+
+
+def collect_rarely() -> None:
+    """Only for a process that is ours, and not the user's."""
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
 
 
 def cache_folder() -> Path:

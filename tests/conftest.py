@@ -13,12 +13,13 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from sweeps.environment import NO_CALLS_HOME, ONE_THREAD, use_threads
+from sweeps.environment import NO_CALLS_HOME, ONE_THREAD, collect_rarely, use_threads
 
 os.environ.update(NO_CALLS_HOME | ONE_THREAD, TF_CPP_MIN_LOG_LEVEL="2", CUDA_VISIBLE_DEVICES="-1")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.setdefault("KERAS_HOME", str(Path(tempfile.gettempdir()) / f"stability-tests-keras-{os.getuid()}"))
 use_threads(1)
+collect_rarely()
 
 from tests.support import COMMAND, command_environment, strict_json  # noqa: E402 - after the environment is set
 

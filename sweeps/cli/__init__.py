@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 
 from sweeps.cli import answers, diagnosing, jobs, reviewing, running
 from sweeps.cli.output import fail
+from sweeps.environment import collect_rarely
 from sweeps.errors import Interrupted, SweepError
 
 
@@ -39,6 +40,7 @@ for topic in (running, answers, diagnosing, jobs, reviewing):
 
 
 def main() -> None:
+    collect_rarely()
     logging.getLogger("sweeps").addHandler(_Warnings(logging.WARNING))
     try:
         app(prog_name="stability")

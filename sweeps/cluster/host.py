@@ -19,10 +19,15 @@ from sweeps.cluster.leases import Leases
 from sweeps.cluster.messages import Capacity, Cluster, Fatal, Launch
 from sweeps.cluster.processes import kill_session
 from sweeps.credentials import scrub, scrub_output
+from sweeps.environment import collect_rarely
 from sweeps.tasks import Failure, Reply, Task
 
 # A cluster of the user's that refuses our token never says so, and Ray would try for minutes.
 JOIN_SECONDS = 90.0
+
+# Ray imports these only to see whether they are installed, which takes seconds. Without the second, a private Ray
+# also runs its lighter agents, as after a plain `pip install ray`.
+UNUSED_MODULES = ("mlflow", "aiohttp")
 
 _sending = threading.Lock()
 
@@ -41,6 +46,8 @@ def serve(channel: Connection, launch: Launch) -> None:
         while True:
             submitted.put(channel.recv())
 
+    unused = UNUSED_MODULES if launch.cluster is Cluster.PRIVATE else ()
+    sys.modules.update(dict.fromkeys(set(unused) - set(sys.modules)))  # type: ignore[arg-type]  # None fails an import
     in_background(listen)  # from the first moment, so that the driver's death is noticed while Ray starts
     _start_ray(launch, send)
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
@@ -130,6 +137,7 @@ def _then_end(action: Callable[[], None], launch: Launch, channel: Connection) -
 
 
 if __name__ == "__main__":
+    collect_rarely()
     scrub_output()
     driver = Connection(int(sys.argv[1]))
     os.set_inheritable(driver.fileno(), False)

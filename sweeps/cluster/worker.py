@@ -102,6 +102,7 @@ def _no_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.freeze()  # what is loaded now stays, so later collections need not look at it
         gc.enable()
 
 

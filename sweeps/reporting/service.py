@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from sweeps import folders
 from sweeps.credentials import public_uri, scrub, scrub_output
+from sweeps.environment import collect_rarely
 from sweeps.errors import SweepError
 from sweeps.reporting import store
 from sweeps.reporting.publisher import INSIST, PARTING_SECONDS
@@ -34,6 +35,7 @@ def main(folder: Path) -> NoReturn:
         signal.signal(number, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    collect_rarely()
     scrub_output()
     orders: queue.SimpleQueue[str] = queue.SimpleQueue()
     mirrors: queue.SimpleQueue[Mirror] = queue.SimpleQueue()

@@ -81,7 +81,7 @@ def _slow_limits(boundary: Boundary, slices: Sequence[Settings], edges: Floats) 
         return edges
     rates = boundary.space.learning_rate
     grid = np.linspace(math.log(rates.low), math.log(rates.high), PROGRESS_RATES)
-    gains = np.array([boundary.progress.predict(_at(slices, np.full(len(slices), x)))[0] for x in grid])
+    gains = np.array([boundary.progress.likely_gains(_at(slices, np.full(len(slices), x))) for x in grid])
     gains[np.exp(grid)[:, None] >= edges] = -np.inf
     limits = edges.copy()
     for index, column in enumerate(gains.T):

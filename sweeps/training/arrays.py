@@ -133,4 +133,4 @@ class ArraySource:
 
         # A generator would cost a small model as much as its step.
         order = tf.data.Dataset.from_tensor_slices(self._padded_order(batch_size, steps, seed))
-        return {"x": order.map(batch), "shuffle": False}
+        return {"x": order.map(batch), "shuffle": False, "steps_per_epoch": steps}

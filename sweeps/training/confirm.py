@@ -13,28 +13,39 @@ from stability import Trace
 from sweeps.tasks import Burst
 from sweeps.training.built import Built
 from sweeps.training.clipping import NOTHING_MEASURED
-from sweeps.training.loop import loss_in
+from sweeps.training.loop import step_loss
 from sweeps.training.observer import Observer
 from sweeps.training.probe import Yardstick
+
+# A return to Python costs `fit` several of a small model's steps, so it takes up to this many in one execution.
+MAX_EXECUTION_STEPS = 50
 
 
 class _Recorder(keras.callbacks.Callback):
     """Keeps each step's own loss, and ends training after `steps` or at a non-finite loss."""
 
-    def __init__(self, steps: int, at_end: Callable[[list[float]], None]) -> None:
+    def __init__(self, model: keras.Model, steps: int, at_end: Callable[[list[float]], None]) -> None:
         super().__init__()
         self._steps, self._at_end = steps, at_end
         self._losses: list[float] = []
+        self._latest = latest = tf.Variable(tf.zeros(model.steps_per_execution))
+        train_step = model.train_step
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        self._reset_metrics = tf.function(self.model.reset_metrics, autograph=False).get_concrete_function()
+        def recorded_step(data: Any) -> Any:
+            model.reset_metrics()  # otherwise the loss that a step reports is a running mean
+            logs = train_step(data)
+            latest.assign(tf.concat([latest[1:], [step_loss(logs)]], axis=0))
+            return logs
+
+        model.train_step = recorded_step
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._losses.append(float(np.mean(loss_in(logs))))
-        self._reset_metrics()
-        if len(self._losses) == self._steps or not math.isfinite(self._losses[-1]):
-            self.model.stop_training = True
-            self._at_end(self._losses)  # now, before `fit` replaces the weights with their moving average
+        for loss in self._latest.numpy().tolist():
+            self._losses.append(loss)
+            if len(self._losses) == self._steps or not math.isfinite(loss):
+                self.model.stop_training = True
+                self._at_end(self._losses)  # now, before `fit` replaces the weights with their moving average
+                return
 
 
 def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None, *, vary_order: bool) -> Trace:
@@ -50,9 +61,11 @@ def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None, *, va
         trace = observer.trace(record, first=first, start=start, batch_size=batch_size, clip=None)
         traces.append(replace(trace, gradient_norms=np.empty(0), skipped_steps=0))  # `fit` shows no gradients
 
-    model.steps_per_execution = 1
-    recorder = _Recorder(burst.steps, at_end)
     data = built.source.fit_arguments(batch_size, burst.steps, burst.seed, vary_order=vary_order)
+    # An epoch's end may cut an execution short, so only a run that is one epoch has longer ones.
+    one_epoch = data.get("steps_per_epoch") == burst.steps and not model.run_eagerly
+    model.steps_per_execution = math.gcd(burst.steps, MAX_EXECUTION_STEPS) if one_epoch else 1
+    recorder = _Recorder(model, burst.steps, at_end)
     model.fit(**data, epochs=burst.steps, verbose=0, callbacks=[recorder])
     if not traces:
         raise RuntimeError(f"`fit` ended before {burst.steps} steps: the data ran out, or the model stopped training.")

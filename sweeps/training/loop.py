@@ -34,6 +34,10 @@ def loss_in(logs: Any) -> Any:
     raise InputError(f"`train_step` returns {names or 'no named values'}. Return the total loss under the key 'loss'.")
 
 
+def step_loss(logs: Any) -> tf.Tensor:
+    return tf.reduce_mean(tf.cast(loss_in(logs), tf.float32))
+
+
 def plan_of(run: Run, mode: Mode) -> list[tf.Tensor]:
     """A run's rows, sizes and bounds, and the batch sizes to compile for."""
     compiled = run.batch_sizes if mode == "xla" else []
@@ -85,7 +89,7 @@ class Loop:
         batch = batches.packed(tensors, like=self._spec)
         self._clipper.measured.assign(NOTHING_MEASURED)
         self._model.reset_metrics()  # otherwise the loss that a step reports is a running mean
-        loss = tf.reduce_mean(tf.cast(loss_in(self._model.train_step(batch)), tf.float32))
+        loss = step_loss(self._model.train_step(batch))
         return tf.concat([loss[None], self._clipper.measured.read_value()], axis=0)
 
     def function(self, run: Run, *, mode: Mode, clipped: bool) -> Any:

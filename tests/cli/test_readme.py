@@ -40,7 +40,7 @@ def test_the_example_diverges_as_written_and_trains_with_the_lines_that_the_swee
 
 
 def test_the_test_command_is_the_one_that_ci_runs():
-    assert (ROOT / ".ci" / "run").read_text().splitlines()[-1] in README.splitlines()
+    assert block("bash", "pytest").strip() in (ROOT / ".ci" / "run").read_text().splitlines()
 
 
 def test_the_manual_has_every_command():

@@ -64,6 +64,19 @@ def test_a_memory_map_is_read_in_chunks_and_trains_as_arrays_on_the_device_do(tm
     assert not trainer_for(lambda: (forms.compiled(forms.mlp()), (x, y))).built.source.resident  # 6,400 bytes
 
 
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_confirmation_that_breaks_inside_an_execution_ends_at_that_step(jit_compile):
+    """Each step multiplies the weight by 1 - 2 * rate = -1000, so the loss passes 3e38 at the eighth."""
+
+    def build():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")])
+        model.compile(keras.optimizers.SGD(), "mse", jit_compile=jit_compile)
+        return model, (np.ones((4, 1)), np.zeros((4, 1)))
+
+    trace = confirmation(trainer_for(build), Settings(learning_rate=500.5, batch_size=4), steps=100)
+    np.testing.assert_allclose(trace.losses, [*1e6 ** np.arange(7), np.inf], rtol=1e-5)
+
+
 @pytest.mark.parametrize(("batch_size", "steps"), [(64, 9), (8, 10), (50, 8), (500, 3)])
 def test_a_seed_gives_the_row_order_that_stored_sweeps_had(batch_size, steps):
     random, needed, expected = np.random.default_rng(7), min(batch_size * steps, forms.ROWS), []
