@@ -18,12 +18,12 @@ FIRST_NUMBER = 10**7
 
 
 def is_done(ledger: Ledger, config: Config) -> bool:
-    """Whether the runs that the config asks for have been made, or were found to be impossible."""
-    return len(_measured(ledger)) >= config.drift_runs or bool(ledger.fact("drift_given_up"))
+    """Whether the runs that the config asks for have been made, or that very number was given up."""
+    return len(_measured(ledger)) >= config.drift_runs or ledger.fact("drift_given_up") == config.drift_runs
 
 
 def try_again(ledger: Ledger) -> None:
-    ledger.note(drift_given_up=False)
+    ledger.note(drift_given_up=None)
 
 
 def run_longer(session: Session, result: Result) -> None:
@@ -32,7 +32,7 @@ def run_longer(session: Session, result: Result) -> None:
     crashes_before = len(_crashes(ledger))
     while (wanted := config.drift_runs - len(_measured(ledger))) > 0:
         if not _has_edge(result) or len(_crashes(ledger)) - crashes_before >= drift.ROUND:
-            ledger.note(drift_given_up=True)
+            ledger.note(drift_given_up=config.drift_runs)
             return
         chosen = drift.next_settings(result.boundary, result.reference, _measured(ledger), min(drift.ROUND, wanted))
         first = max((run["number"] + 1 for run in _stored(ledger)), default=FIRST_NUMBER)

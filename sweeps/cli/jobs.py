@@ -44,6 +44,7 @@ def submit(
     workers: running.Workers = None,
     seed: running.Seed = None,
     time_budget: running.TimeBudget = None,
+    drift_runs: running.DriftRuns = None,
     ignore_findings: running.IgnoreFindings = False,
     resume: Annotated[bool, typer.Option("--resume", help="Carry on or extend a sweep in a new job.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would be submitted.")] = False,
@@ -74,7 +75,7 @@ def submit(
         raise InputError("--address is for a Ray cluster, and --slurm starts its own. Give one of them.")
     if not slurm and (nodes or allocation != Allocation()):
         raise InputError("The flags for nodes, time limit, partition and sbatch are Slurm's. Add --slurm.")
-    changes = {"bursts": bursts, "workers": workers, "time_budget_seconds": time_budget}
+    changes = {"bursts": bursts, "workers": workers, "time_budget_seconds": time_budget, "drift_runs": drift_runs}
     fixed = {"steps": steps, "seed": seed, "ignore_findings": ignore_findings or None}
     if not resume:
         order = submitting.Order(job=load_job(target, changes | fixed), out=out)

@@ -50,11 +50,13 @@ def test_a_dry_run_for_ray_lists_what_travels_and_writes_nothing(project, monkey
     write(project.path, ".env", "key.pem", "env/pyvenv.cfg", "env/lib.py", "big/images.bin", "notes.md")
     write(project.path, "token.txt", text=SECRET)
     write(project.path, ".stabilityignore", text="# stays here\nbig/\n*.md\n")
-    printed = submit("sweep.yaml", "--dry-run", "--bursts", "77", "--address", f"127.0.0.1:{free_port()}")
+    flags = ["--bursts", "77", "--drift-runs", "12", "--address", f"127.0.0.1:{free_port()}"]
+    printed = submit("sweep.yaml", "--dry-run", *flags)
 
     files = [json.loads(line) for line in printed.splitlines() if line.startswith('  "') and ": " not in line]
     assert files == ["data/control.txt", "model.py", "sweep.yaml", "train.py"]
     assert '"bursts": 77' in printed
+    assert '"drift_runs": 12' in printed
     assert SECRET not in printed
     assert not (project.path / "stability-runs").exists()
 
