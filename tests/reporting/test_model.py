@@ -41,11 +41,21 @@ sys.meta_path.insert(0, OnlyTheModelsCopy())
 """
 
 
-@pytest.fixture(scope="module")
-def saved(published, tmp_path_factory):
+def download(published, folder):
     (output,) = published.run.outputs.model_outputs
     location = published.client.get_logged_model(output.model_id).artifact_location
-    return Path(mlflow.artifacts.download_artifacts(location, dst_path=str(tmp_path_factory.mktemp("model"))))
+    return Path(mlflow.artifacts.download_artifacts(location, dst_path=str(folder)))
+
+
+@pytest.fixture(scope="module")
+def saved(published, tmp_path_factory):
+    return download(published, tmp_path_factory.mktemp("model"))
+
+
+def test_the_model_holds_no_pickle_and_no_bytecode(published, tmp_path):
+    """In a copy of its own, since loading a model leaves bytecode beside its code."""
+    suffixes = {file.suffix for file in download(published, tmp_path).rglob("*")}
+    assert suffixes & {".py", ".pyc", ".pkl"} == {".py"}
 
 
 def test_the_model_declares_its_use_and_needs_no_training_library(saved):
@@ -55,7 +65,6 @@ def test_the_model_declares_its_use_and_needs_no_training_library(saved):
     requirements = (saved / "requirements.txt").read_text().split()
     assert [line.partition("==")[0] for line in requirements] == ["mlflow", "numpy", "pandas", "scipy"]
     assert yaml.safe_load((saved / "MLmodel").read_text())["flavors"]["python_function"]["code"] == "code"
-    assert not [*saved.rglob("*.pkl"), *saved.rglob("*.pyc")]
 
 
 def test_a_setting_left_out_is_the_workloads_own_and_bad_ones_are_refused(saved, published):
