@@ -22,7 +22,7 @@ ROOT = Path(__file__).parent.parent
 STABILITY = [sys.executable, "-m", "sweeps"]
 BURSTS = 1024
 # Workers, the seconds that each burst sleeps, and bursts: as fast as the driver can go, and then like many GPUs.
-SIMULATIONS = ((8, 0.002, 8192), (32, 0.5, 2048))
+SIMULATIONS = ((8, 0.002, 4096), (32, 0.5, 2048))
 
 
 def sweep(name: str, config: dict[str, Any], **variables: str) -> dict[str, float]:
@@ -70,7 +70,7 @@ def _worker_memory(driver: int) -> int:
     return max(sizes)
 
 
-def _config(workload: str, **more: Any) -> dict[str, Any]:
+def _config(workload: str, /, **more: Any) -> dict[str, Any]:
     return WORKLOADS[workload].job().config.as_typed() | {"jit": "auto"} | more
 
 

@@ -96,11 +96,8 @@ def command_speed(_: Sequence[Workload]) -> Iterator[str]:
     sweeps = {
         "digits, 1,024 bursts": commands.digits(),
         "digits, 10,240 bursts": commands.digits(10 * commands.BURSTS),
-        **{
-            f"cnn, {count:,} bursts, {n} worker{'s' * (n > 1)}": commands.cnn(n, count)
-            for count in (128, commands.BURSTS)
-            for n in (1, 2)
-        },
+        "cnn, 512 bursts, 1 worker": commands.cnn(1, 512),
+        "cnn, 512 bursts, 2 workers": commands.cnn(2, 512),
     }
     keys = ("seconds", "before the search", "after it", "bursts per second", "worker MiB")
     yield table(["sweep", *keys], [[name, *(f"{found[key]:.1f}" for key in keys)] for name, found in sweeps.items()])
