@@ -21,7 +21,7 @@ from sweeps.training.checks import gauges, graphs
 from sweeps.training.checks.gauges import Gauge, LossCall
 from sweeps.training.checks.graphs import Names
 from sweeps.training.initial import random_weights, seed_states
-from sweeps.training.loop import loss_in
+from sweeps.training.loop import step_loss
 from sweeps.workload import users_code
 
 # Loss scaling backs off until gradients fit float16, so they count as non-finite only at each of these scales.
@@ -205,7 +205,7 @@ class Step:
         with gauges.loss_calls() as calls:
             logs = self.model.train_step(batches.each(lambda _: next(parts), self.spec))
         with tf.name_scope(graphs.OWN_SCOPE):
-            loss = tf.reduce_mean(tf.cast(loss_in(logs), tf.float32))
+            loss = step_loss(logs)
             results = [loss, self._squares.read_value(), *(weight.value.read_value() for weight in self.statistics)]
             ops = [] if tf.executing_eagerly() else loss.graph.get_operations()
             measured = gauges.of_losses(calls)
