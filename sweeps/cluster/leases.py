@@ -67,12 +67,18 @@ class Leases:
         self._load_failure = host, failure
         self.judge_load_failure()
 
-    def answer(self, worker: str, replies: Sequence[Reply]) -> None:
-        """Take the replies to a worker's lease. A worker that was given up for dead holds none."""
+    def take(self, worker: str, replies: Sequence[Reply]) -> None:
+        """Take replies to part of a worker's lease. A worker that was given up for dead holds none."""
         if state := self._workers.get(worker):
             self.outbox += [reply for reply in replies if reply.task in state.lease]
             answered = {reply.task for reply in replies}
-            self._waiting.extendleft(task for task in reversed(state.lease) if task not in answered)
+            state.lease = [task for task in state.lease if task not in answered]
+
+    def answer(self, worker: str, replies: Sequence[Reply]) -> None:
+        """End a worker's lease with these replies. Its other tasks wait again."""
+        self.take(worker, replies)
+        if state := self._workers.get(worker):
+            self._waiting.extendleft(reversed(state.lease))
             state.lease = []
 
     def lease(self, worker: str, most: int) -> list[Task]:

@@ -6,8 +6,9 @@ import gc
 import os
 import socket
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,11 @@ from sweeps.cluster.settings import REAL_HOME
 from sweeps.credentials import scrub
 from sweeps.environment import use_threads
 from sweeps.runner import Runner, failure_of
-from sweeps.tasks import Burst, Failure, Phase, Reply
+from sweeps.tasks import Burst, Failure, Phase, Reply, Task
 
 # A lease holds about this much work: enough to hide a round trip, and little to lose or to wait for.
 LEASE_SECONDS = 0.15
+OVERDUE_SECONDS = 2 * LEASE_SECONDS
 MAX_LEASE = 64
 # Loading and checking the workload get this many bursts' time, and never less than TensorFlow needs to start.
 OPENING_BURSTS = 10
@@ -55,21 +57,42 @@ def work(slot: dict[str, Any], *, launch: Launch, broker: Any) -> None:
     ray.get(broker.tell.remote(Leases.ready, trial, warning))
 
     name = f"{host}:{os.getpid()}" + (f":gpu{gpus[0]}" if gpus else "")
+
+    def run(task: Task) -> Reply:
+        with _watchdog(timeout * task.steps / job.config.steps if isinstance(task, Burst) else opening_seconds):
+            reply = runner.run(task)
+        return replace(reply, worker=name, threads=threads, failure=reply.failure and _scrubbed(reply.failure))
+
     replies: list[Reply] = []
     most = 1
     while True:
         tasks = ray.get(broker.exchange.remote(trial, replies, most))
-        replies = []
-        for task in tasks:
-            with _watchdog(timeout * task.steps / job.config.steps if isinstance(task, Burst) else opening_seconds):
-                reply = runner.run(task)
-            replies.append(
-                replace(reply, worker=name, threads=threads, failure=reply.failure and _scrubbed(reply.failure))
-            )
-            if sum(reply.seconds for reply in replies) > 2 * LEASE_SECONDS:
-                break  # the rest go back, so that the driver hears of these now
+        replies = run_lease(tasks, run, hand_in=lambda done: broker.tell.remote(Leases.take, trial, done))
         if seconds := [r.seconds for r in replies if isinstance(r.task, Burst) and r.task.phase is Phase.SEARCH]:
             most = max(min(int(LEASE_SECONDS * len(seconds) / sum(seconds)), MAX_LEASE), 1)
+
+
+def run_lease(
+    tasks: Sequence[Task], run: Callable[[Task], Reply], *, hand_in: Callable[[list[Reply]], object]
+) -> list[Reply]:
+    """Run tasks until they are done or overdue. What is done by then is handed in, even if the next one hangs."""
+    replies: list[Reply] = []
+    overdue = threading.Event()
+
+    def hurry() -> None:
+        overdue.set()
+        if replies:
+            hand_in(list(replies))
+
+    timer = threading.Timer(OVERDUE_SECONDS, hurry)
+    if len(tasks) > 1:
+        timer.start()
+    for task in tasks:
+        replies.append(run(task))
+        if overdue.is_set():
+            break  # the rest go back, for other workers
+    timer.cancel()
+    return replies
 
 
 def _prepare_process(threads: int) -> list[str]:

@@ -1,5 +1,7 @@
 """How many workers a cluster gets, and which of them gets which task."""
 
+import threading
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from sweeps.cluster.capacity import Node, Slots, slots_for
 from sweeps.cluster.leases import MAX_ATTEMPTS, Leases
 from sweeps.cluster.messages import Fatal, Notice
+from sweeps.cluster.worker import run_lease
 from sweeps.config import Config
 from sweeps.tasks import Failure, Inspect, Reply
 
@@ -38,13 +41,18 @@ def started(leases, worker, node="here", gpu=False):
     leases.ready(worker, None)
 
 
-@given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from(["work", "half", "die", "late"])), max_size=60))
-def test_every_task_is_answered_exactly_once_whatever_dies(events):
+EVENTS = st.sampled_from(["work", "half", "die", "late"])
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), EVENTS), max_size=60), st.booleans())
+def test_every_task_is_answered_exactly_once_whatever_dies(events, overdue):
     leases, held = Leases(), {worker: [] for worker in "abc"}
     leases.put(TASKS)
     for worker in held:
         started(leases, worker, node=worker)
     for worker, event in [*events, *((worker, "work") for _ in range(40) for worker in "abc")]:
+        if overdue:
+            leases.take(worker, [Reply(task=task) for task in held[worker][:1]])
         if event in ("die", "late"):
             leases.lose(worker, "")
             if event == "late":
@@ -54,6 +62,27 @@ def test_every_task_is_answered_exactly_once_whatever_dies(events):
             leases.answer(worker, [Reply(task=task) for task in held[worker][: 1 if event == "half" else None]])
         held[worker] = leases.lease(worker, 4)
     assert sorted(reply.task.workers for reply in leases.outbox) == list(range(len(TASKS)))
+
+
+def test_a_finished_task_does_not_wait_for_a_slow_one_of_its_lease():
+    leases, arrived = Leases(), threading.Event()
+    leases.put(TASKS)
+    started(leases, "a")
+
+    def hand_in(replies):
+        leases.take("a", replies)
+        arrived.set()
+
+    def run(task):
+        if task == TASKS[1]:
+            assert arrived.wait(60)
+        return Reply(task=task)
+
+    replies = run_lease(leases.lease("a", 3), run, hand_in=hand_in)
+    assert [reply.task for reply in leases.outbox] == TASKS[:1]
+    leases.answer("a", replies)
+    assert [reply.task for reply in leases.outbox] == TASKS[:2]
+    assert leases.lease("a", 1) == TASKS[2:3]
 
 
 def test_a_lost_task_runs_alone_and_on_another_node():

@@ -47,6 +47,13 @@ def test_a_job_carries_its_code_is_stopped_and_resubmitted_and_outlives_its_clus
         job = project.answer(*submit, "sweep.yaml")
         shutil.rmtree(project.path)  # no node can have read the code from where it lay
         project.reach(hold)
+        client = mlflow_client(server.uri)
+
+        def wait_for_copy(bursts):
+            tags = lambda: client.get_run(job["mlflow_run_id"]).data.tags  # noqa: E731
+            wait_until(lambda: int(tags()["stability.bursts_done"]) >= bursts, "the ledger's copy")
+
+        wait_for_copy(10)
         assert {start["NODE_NAME"] for start in project.starts()} == {"second"}
         assert f"job {job['job_id']} is still running" in project.run("resume", job["job_id"], cwd=laptop, status=2)[1]
         stopped = project.answer("stop", job["job_id"], cwd=laptop)
@@ -54,7 +61,6 @@ def test_a_job_carries_its_code_is_stopped_and_resubmitted_and_outlives_its_clus
         assert stopped["bursts_done"] >= 10
         printed, _ = project.run("logs", job["job_id"], cwd=laptop)
         assert f"stability resume {job['mlflow_run_id']}" in printed
-        client = mlflow_client(server.uri)
         assert client.get_run(job["mlflow_run_id"]).info.status == "KILLED"
 
         hold.unlink()
@@ -62,8 +68,7 @@ def test_a_job_carries_its_code_is_stopped_and_resubmitted_and_outlives_its_clus
         again = project.answer(*submit, "--resume", job["mlflow_run_id"], cwd=laptop)
         assert again["job_id"] != job["job_id"]
         project.reach(hold)
-        tags = lambda: client.get_run(job["mlflow_run_id"]).data.tags  # noqa: E731
-        wait_until(lambda: int(tags()["stability.bursts_done"]) >= 18, "the ledger's copy")
+        wait_for_copy(18)
         for name in ("head", "second"):
             cluster.kill(name)
         hold.unlink()

@@ -19,6 +19,7 @@ from tests.faults.project import (
     assert_budget_ran_once,
     everything_in,
     marked_processes,
+    recorded,
     records_in,
     wait_until,
 )
@@ -106,7 +107,7 @@ def test_a_job_resumes_after_a_requeue_and_stops_only_its_own_processes(tmp_path
         project.reach(hold)
         state = project.answer("status", job)
         assert (state["state"], state["job_id"]) == ("running", job)
-        kept, tokens, others = records_in(project.folder), {token()}, bystander.processes("head")
+        kept, tokens, others = recorded(project.folder, 12), {token()}, bystander.processes("head")
 
         assert scontrol("requeue", job) == 0  # what Slurm does to a job that it pre-empts
         project.assert_no_process_is_left()
@@ -122,7 +123,7 @@ def test_a_job_resumes_after_a_requeue_and_stops_only_its_own_processes(tmp_path
         assert re.search(r"MLflow run: [0-9a-f]{32}", printed)
         assert "Warning" not in printed
         assert all(record in records_in(project.folder) for record in kept)
-        assert len(kept) >= 10
+        assert len(kept) == 12
         assert_budget_ran_once(project.folder, 24)
         project.assert_no_process_is_left()
         assert {"gcs_server", "raylet"} <= {process.name() for process in others if process.is_running()}

@@ -47,6 +47,11 @@ def records_in(folder):
         return []
 
 
+def recorded(folder, bursts):
+    """The ledger's records, once it has this many. A worker reaches a burst before its last one is recorded."""
+    return wait_until(lambda: len(records := records_in(folder)) >= bursts and records, f"{bursts} records")
+
+
 def assert_budget_ran_once(folder, bursts):
     records = records_in(folder)
     assert sum(record.burst.phase is not Phase.CONFIRM for record in records) == bursts

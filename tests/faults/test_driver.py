@@ -10,7 +10,15 @@ import pytest
 from sweeps import folders
 from sweeps.ledger import Ledger
 from sweeps.tasks import Phase
-from tests.faults.project import MARK, Project, assert_budget_ran_once, marked_processes, records_in, wait_until
+from tests.faults.project import (
+    MARK,
+    Project,
+    assert_budget_ran_once,
+    marked_processes,
+    recorded,
+    records_in,
+    wait_until,
+)
 from tests.faults.servers import mlflow_client, runs_in
 
 
@@ -48,13 +56,16 @@ def test_a_sweep_killed_or_stopped_at_every_stage_resumes_with_nothing_lost(tmp_
         assert project.answer("status")["state"] == "running"
         assert f"already running, in process {driver.pid}" in project.run("resume", status=2)[1]
         assert "already running" in project.run("sweep", "sweep.yaml", "--out", project.folder, status=2)[1]
+        recorded(project.folder, 3)
         end(driver, bracket, signal.SIGKILL, -signal.SIGKILL)
         assert [record.burst.phase for record in kept] == [Phase.BRACKET] * 3
         client = mlflow_client(f"sqlite:///{project.path}/stability-runs/mlflow.db")
         assert client.get_run(run_id).info.status == "KILLED"
 
         search = project.order("hold", 16)
-        end(hold_at(search, "resume"), search, signal.SIGKILL, -signal.SIGKILL)
+        driver = hold_at(search, "resume")
+        recorded(project.folder, 16)
+        end(driver, search, signal.SIGKILL, -signal.SIGKILL)
         assert kept[-1].burst.phase is Phase.SEARCH
 
         for burst, number in ((20, signal.SIGINT), (24, signal.SIGTERM)):
@@ -93,10 +104,10 @@ def test_a_full_disk_gives_a_clear_error_and_the_ledger_still_opens(tmp_path):
         hold = project.order("hold", 12)
         driver = project.start("sweep", "sweep.yaml")
         project.reach(hold, driver)
+        before = recorded(project.folder, 12)
         # To the driver this is a disk with no free block: no file of its own can grow.
         size = (project.folder / "ledger.sqlite").stat().st_size
         psutil.Process(driver.pid).rlimit(resource.RLIMIT_FSIZE, (size, size))
-        before = records_in(project.folder)
         hold.unlink()
         _, said = project.finish(driver, status=3)
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from sweeps import folders
-from tests.faults.project import Project, assert_budget_ran_once, everything_in, records_in, wait_until
+from tests.faults.project import Project, assert_budget_ran_once, everything_in, recorded, records_in, wait_until
 from tests.faults.servers import Relay, mlflow_client, runs_in
 from tests.support import strict_json
 
@@ -70,7 +70,7 @@ def test_a_sweep_whose_machine_is_lost_resumes_elsewhere_from_its_run_id(tmp_pat
         run_id = wait_until(lambda: folders.mlflow_link(project.folder).get("run_id"), "the MLflow run")
 
         assert "still running elsewhere" in project.run("resume", run_id, cwd=elsewhere, status=2)[1]
-        kept = records_in(project.folder)
+        kept = recorded(project.folder, 14)
         wait_until(lambda: client.get_run(run_id).data.tags["stability.bursts_done"] == str(len(kept)), "the copy")
         state = project.answer("status", run_id, cwd=elsewhere)
         assert (state["state"], state["bursts_done"]) == ("running", len(kept))
