@@ -13,7 +13,7 @@ from sweeps.cli import options
 from sweeps.cli.output import print_json
 from sweeps.credentials import public_uri
 from sweeps.errors import InputError, SweepError
-from sweeps.reporting.store import SQLITE
+from sweeps.reporting.store import is_missing, sqlite_file
 
 app = typer.Typer()
 # Without this MLflow opens with its menus for language-model applications.
@@ -52,9 +52,9 @@ def _store(folder: Path, link: dict[str, str]) -> str:
     if not link.keys() >= {"run_id", "experiment_id", "tracking_uri"}:
         raise InputError(f"The sweep in {folder} has no MLflow run yet. `stability resume` uploads it.{instead}")
     store = link["tracking_uri"]
-    if store.startswith(SQLITE) and not Path(store.removeprefix(SQLITE)).is_file():
+    if is_missing(store):
         raise InputError(f"The sweep's MLflow store, {store}, is gone. Move it back there.{instead}")
-    if store.startswith((SQLITE, "http:", "https:")):
+    if sqlite_file(store) or store.startswith(("http:", "https:")):
         return store
     # A database's password is never stored with the sweep.
     named = os.environ.get("MLFLOW_TRACKING_URI", "")

@@ -9,13 +9,12 @@ import math
 import sqlite3
 import uuid
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Run
 
 from sweeps.reporting.child import Child
-from sweeps.reporting.store import SQLITE
+from sweeps.reporting.store import sqlite_file
 
 BUSY_SECONDS = 60.0
 _POINT = ("run_uuid", "key", "value", "is_nan", "timestamp", "step")
@@ -33,8 +32,8 @@ TABLES = {
 
 def insert_children(tracking_uri: str, parent: Run, children: Sequence[Child]) -> bool:
     """Write all of them and return True, or write none and return False."""
-    path = Path(tracking_uri.removeprefix(SQLITE))
-    if not tracking_uri.startswith(SQLITE) or not path.is_file() or parent.info.run_id not in parent.info.artifact_uri:
+    path = sqlite_file(tracking_uri)
+    if path is None or not path.is_file() or parent.info.run_id not in parent.info.artifact_uri:
         return False
     try:
         with contextlib.closing(sqlite3.connect(path, timeout=BUSY_SECONDS)) as database, database:

@@ -23,11 +23,10 @@ _log = logging.getLogger(__name__)
 def fetch(name: str, *, uri: str | None = None) -> Path:
     """Copy the sweep with this run id or job id into ./stability-runs."""
     uri = uri or store.tracking_uri()
-    no_store = uri.startswith(store.SQLITE) and not Path(uri.removeprefix(store.SQLITE)).is_file()
     unknown = f"There is no sweep {name!r}. Give a sweep's folder, its MLflow run id or its job id"
     if not (RUN_ID.fullmatch(name) or JOB_ID.fullmatch(name)):
         raise InputError(f"{unknown}.")
-    if no_store:
+    if store.is_missing(uri):
         raise InputError(f"{unknown}; for one on an MLflow server, set {store.VARIABLE}.")
     return Path(_errand(uri, "fetch", name))
 

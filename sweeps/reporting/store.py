@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from sweeps import folders
 from sweeps.credentials import login_of, public_uri
@@ -10,6 +10,8 @@ from sweeps.environment import ONE_THREAD, cache_folder, child_environment
 
 VARIABLE = "MLFLOW_TRACKING_URI"
 SQLITE = "sqlite:///"
+# The same with its driver named. Under the short name, MLflow would create folders with an escaped path's spelling.
+ESCAPED_SQLITE = "sqlite+pysqlite:///"
 # By default one call to a server that is down blocks for four minutes. We repeat calls ourselves, in a safe way.
 IMPATIENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
@@ -18,22 +20,42 @@ IMPATIENT = {
 }
 
 
+def sqlite_uri(path: Path) -> str:
+    """The URI of a SQLite file. SQLAlchemy ends a path at `?`, and reads `%20` as a space."""
+    text = str(path.absolute())
+    if "?" in text or unquote(text) != text:
+        return ESCAPED_SQLITE + text.replace("%", "%25").replace("?", "%3F")
+    return SQLITE + text
+
+
+def sqlite_file(uri: str) -> Path | None:
+    """The file that a SQLite store's URI names; None for any other store."""
+    if not uri.startswith((SQLITE, ESCAPED_SQLITE)):
+        return None
+    return Path(unquote(uri.partition(":///")[2].partition("?")[0]))
+
+
+def is_missing(uri: str) -> bool:
+    """Whether this is a SQLite store whose file is not there."""
+    return (file := sqlite_file(uri)) is not None and not file.is_file()
+
+
 def embedded_uri() -> str:
-    return f"{SQLITE}{folders.RUNS.absolute() / 'mlflow.db'}"
+    return sqlite_uri(folders.RUNS / "mlflow.db")
 
 
 def tracking_uri(folder: Path | None = None) -> str:
     """MLFLOW_TRACKING_URI where set, else the store that the sweep has used so far, else the embedded one."""
     if named := os.environ.get(VARIABLE):
-        return f"{SQLITE}{Path(named.removeprefix(SQLITE)).absolute()}" if named.startswith(SQLITE) else named
+        file = sqlite_file(named)
+        return sqlite_uri(file) + "".join(named.partition("?")[1:]) if file else named
     used = folders.mlflow_link(folder).get("tracking_uri", "") if folder else ""
-    gone = used.startswith(SQLITE) and not Path(used.removeprefix(SQLITE)).is_file()
-    return used if used and not gone else embedded_uri()
+    return used if used and not is_missing(used) else embedded_uri()
 
 
 def is_on_this_disk(uri: str) -> bool:
     """Whether a store's or an artifact folder's URI names a file, which other machines cannot see."""
-    return urlsplit(uri).scheme in ("", "file", "sqlite")
+    return urlsplit(uri).scheme.partition("+")[0] in ("", "file", "sqlite")
 
 
 def environment(uri: str) -> dict[str, str]:

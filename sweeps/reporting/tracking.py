@@ -42,8 +42,8 @@ def connect(*, probe_seconds: float = PROBE_SECONDS) -> MlflowClient:
     """A client for this process's MLFLOW_TRACKING_URI. Raises within seconds if the store is down."""
     uri = os.environ[store.VARIABLE]
     _probe(uri, probe_seconds)
-    if uri.startswith(store.SQLITE):
-        _create_database(Path(uri.removeprefix(store.SQLITE)))
+    if file := store.sqlite_file(uri):
+        _create_database(file)
     return MlflowClient(uri, registry_uri=uri)
 
 
@@ -77,7 +77,7 @@ def _create_database(path: Path) -> None:
             for leftover in (partial, partial.with_name(f"{partial.name}-journal")):
                 leftover.unlink(missing_ok=True)
             # A client would paste the working directory into SQL, which an apostrophe in it breaks.
-            SqlAlchemyStore(f"{store.SQLITE}{partial}", path.with_name(ARTIFACTS).as_uri())  # type: ignore[no-untyped-call]
+            SqlAlchemyStore(store.sqlite_uri(partial), path.with_name(ARTIFACTS).as_uri())  # type: ignore[no-untyped-call]
             partial.replace(path)
 
 
@@ -117,10 +117,9 @@ def link(folder: Path, run: Run) -> None:
 
 
 def _experiment_id(client: MlflowClient, name: str) -> str:
-    uri = os.environ[store.VARIABLE]
+    file = store.sqlite_file(os.environ[store.VARIABLE])
     # A SQLite store keeps its artifacts beside it, and not in whichever folder the first sweep started in.
-    beside = Path(uri.removeprefix(store.SQLITE)).with_name(ARTIFACTS) if uri.startswith(store.SQLITE) else None
-    artifacts = beside.as_uri() if beside else None
+    artifacts = file.with_name(ARTIFACTS).as_uri() if file else None
     try:
         experiment = client.get_experiment_by_name(name)
         return str(

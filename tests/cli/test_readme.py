@@ -18,15 +18,18 @@ def block(language, containing):
 
 
 def test_the_example_diverges_as_written_and_trains_with_the_lines_that_the_sweep_prints(tmp_path):
-    (tmp_path / "train.py").write_text(source := block("python", "def build"))
+    (project := tmp_path / "why NaN? 100%25").mkdir()  # the path goes into the MLflow store's URI
+    (project / "train.py").write_text(source := block("python", "def build"))
     command, _, shown = block("console", "stability sweep train.py").partition("\n")
-    done = stability(*shlex.split(command)[2:], cwd=tmp_path)
+    done = stability(*shlex.split(command)[2:], cwd=project)
     assert done.returncode == 0, done.stderr
     for title in re.findall(r"^([A-Z][a-z]+(?: sure)?) ", shown, re.MULTILINE):
         assert re.search(rf"^{title} ", done.stdout, re.MULTILINE)
     assert "Yours     Not safe: learning_rate 0.3," in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
-    assert len(list(tmp_path.glob("stability-runs/*/report.html"))) == 1
+    assert len(list(project.glob("stability-runs/*/report.html"))) == 1
+    assert len(list(project.glob("stability-runs/mlflow-artifacts/*/artifacts/report.html"))) == 1
+    assert (list(tmp_path.iterdir()), "Warning" in done.stderr) == ([project], False)
 
     def final_loss(lines):
         keras.utils.set_random_seed(0)
