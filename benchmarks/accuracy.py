@@ -72,12 +72,11 @@ def ours(workload: Workload) -> dict[str, float]:
         edges = [[our_boundary(workload, seed, bursts).edge(r.settings) for r in scored(workload)] for seed in SEEDS]
         rates = [[e.rate if e else top for e in row] for row in edges]
         figures[f"error {bursts}"] = geometric_mean([error(row, workload) for row in rates])
-        figures["bias"] = geometric_mean(np.ravel(np.divide(rates, [r.edge for r in scored(workload)])).tolist())
         held = [
             bool(e and e.low <= r.edge <= e.high) for row in edges for e, r in zip(row, scored(workload), strict=True)
         ]
         figures[f"held {bursts}"] = float(np.mean(held))
-    return figures
+    return figures | {"bias": geometric_mean(np.ravel(np.divide(rates, [r.edge for r in scored(workload)])).tolist())}
 
 
 def geometric_mean(values: Sequence[float]) -> float:

@@ -22,6 +22,10 @@ def is_done(ledger: Ledger, config: Config) -> bool:
     return len(_measured(ledger)) >= config.drift_runs or ledger.fact("drift_given_up") == config.drift_runs
 
 
+def gave_up(ledger: Ledger, config: Config) -> bool:
+    return is_done(ledger, config) and len(_measured(ledger)) < config.drift_runs
+
+
 def try_again(ledger: Ledger) -> None:
     ledger.note(drift_given_up=None)
 

@@ -149,12 +149,14 @@ class Session:
         self.pool.submit(bursts)
         return [burst.number for burst in bursts]
 
-    def wait_for(self, numbers: Sequence[int], *, stage: str) -> None:
-        """Record replies until these bursts are in."""
+    def wait_for(self, numbers: Sequence[int], *, stage: str, earlier: int = 0) -> None:
+        """Record replies until these bursts are in. A confirmation's progress also counts its `earlier` runs."""
         missing = list(numbers)
         while missing := [number for number in missing if number not in self.records]:
             if stage == Phase.CONFIRM:
-                self.watch(Tick(stage=stage, done=len(numbers) - len(missing), total=len(numbers)))
+                self.watch(
+                    Tick(stage=stage, done=earlier + len(numbers) - len(missing), total=self.config.confirm_seeds)
+                )
             else:
                 self.watch(Tick(stage=stage, done=self.swept, total=self.config.bursts, diverged=self._diverged))
             self._record(self.pool.receive(POLL_SECONDS))

@@ -107,11 +107,13 @@ def confirm(session: Session, result: Result, *, risk: float = DEFAULT_RISK, **p
             so_far = [c for c in confirmations(session) if c.settings == recommendation.settings]
             if recommendation.batch_size < _too_large(session) and not any(c.failures for c in so_far):
                 wanted = target if session.pool.workers < config.confirm_seeds else config.confirm_seeds
-                runs = [recommendation.settings] * (wanted - sum(confirmation.runs for confirmation in so_far))
+                earlier = sum(confirmation.runs for confirmation in so_far)
+                runs = [recommendation.settings] * (wanted - earlier)
                 steps = config.steps * plan.CONFIRM_FACTOR
                 session.wait_for(
                     session.launch(Phase.CONFIRM, runs, steps=steps, mode=result.profile.mode),
                     stage=Phase.CONFIRM,
+                    earlier=earlier,
                 )
         result = _updated(session, result)
     return result

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from sweeps import bundle, driver, folders, stored, sweep
+from sweeps import bundle, driver, folders, horizon, stored, sweep
 from sweeps.cluster import ray_jobs, slurm
 from sweeps.config import Job
 from sweeps.credentials import login_of, public_uri
@@ -40,7 +40,8 @@ class Order:
         make_ready_to_drive(folder)
         with sweep.reopened(folder) as ledger:
             job = sweep.changed_job(ledger, changes)
-            if sweep.is_complete(ledger, job.config):
+            tries_again = changes.get("drift_runs") and horizon.gave_up(ledger, job.config)
+            if sweep.is_complete(ledger, job.config) and not tries_again:
                 raise InputError(f"The sweep in {folder} is finished. To extend it, add --bursts with a larger total.")
             stored.refuse_changes(ledger)
             stored.refuse_missing(ledger)

@@ -6,9 +6,11 @@ import math
 import pytest
 
 from sweeps import sweep
+from sweeps.errors import InputError
 from sweeps.pool import InProcessPool
 from sweeps.result import Result
 from sweeps.runner import Runner
+from sweeps.submitting import Order
 from tests.support import sweep_in_process
 
 LOOP = """
@@ -85,5 +87,8 @@ def test_a_finished_sweep_gets_its_drift_later_and_runs_nothing_twice(tmp_path, 
             result = resumed(runs)
             assert result.drift is None
             assert any(note.startswith("4 of the runs") and "the disk melted" in note for note in result.notes)
+    assert Order.resuming(tmp_path / "out", {"drift_runs": 6}).job.config.drift_runs == 6
     assert [resumed(runs).drift.runs for runs in (6, 10, None)] == [6, 10, 10]
+    with pytest.raises(InputError, match="is finished"):
+        Order.resuming(tmp_path / "out", {"drift_runs": 10})
     assert len({task.seed for task in ran}) == len(ran) == 4 + 10

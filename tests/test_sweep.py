@@ -3,6 +3,7 @@
 import csv
 import ipaddress
 import json
+import re
 
 import keras
 import numpy as np
@@ -142,6 +143,7 @@ def test_the_command_keeps_to_loopback_and_leaves_no_trace(digits_sweep):
 def test_progress_goes_to_standard_error_and_the_libraries_noise_to_a_file(digits_sweep):
     shown = (digits_sweep.watch / "stderr.txt").read_text()
     assert "Searching along the edge" in shown
+    assert set(re.findall(r"Confirming with long runs \d+/(\d+)", shown)) == {"8"}
     assert "Ray instance" not in shown
     assert "Ray instance" in (digits_sweep.folder / "sweep.log").read_text()
 
