@@ -80,6 +80,12 @@ class Reader:
             return None
         parts = tuple(item) if isinstance(item, tuple | list) else (item,)
         batch = batches.each(lambda part: batches.trainable_dtype(batches.as_array(part)), parts)
+        lengths = [len(array) if array.ndim else 0 for array in batches.leaves(batch)]
+        if len(set(lengths)) > 1:
+            raise InputError(
+                f"A batch's arrays have {lengths} rows, so it cannot be cut into examples. Give each array one row "
+                "per example, padded if need be (a graph's edges as [graphs, edges, 2]), or sweep an own loop."
+            )
         return batches.with_class_weights(batch, self._class_weight)
 
     def _start(self) -> Iterator[Any]:

@@ -112,6 +112,8 @@ def test_arrays_end_each_epoch_in_a_short_batch_as_fit_does():
         (lambda: rows().filter(lambda x, y: False).batch(4), "yields no batch"),
         (lambda: lambda batch_size: forms.table(), "returned a tuple"),
         (lambda: (tf.ragged.constant([[1.0], [1.0, 2.0]]), np.zeros(2)), "Ragged"),
+        (lambda: lambda n: iter([((np.zeros((n, 6)), np.zeros((3 * n, 2))), np.zeros(n))]), r"\[32, 96, 32\] rows"),
+        (lambda: iter([(np.zeros((4, 6)), np.zeros(4)), (np.zeros((4, 6)), np.zeros(3))]), r"\[4, 3\] rows.*own loop"),
         (lambda: "train.csv", "Return what `fit` takes"),
     ],
 )
