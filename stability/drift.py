@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 from stability.boundary import BAND, Boundary
 from stability.edge import SURVIVAL, link
-from stability.space import Floats, Settings
+from stability.space import ROUNDING, Floats, Settings
 
 # The log of the factor is probably small, but may be large: a mixture of normals, as (weight, standard deviation).
 PRIOR = ((0.85, 0.7), (0.15, 3.5))
@@ -38,26 +38,34 @@ class Drift:
     factor: float | None  # None if all runs ended alike, which bounds it on one side only
     low: float
     high: float
+    failed_share: float | None = None  # the lowest rate that failed, over the bursts' safe limit
 
     @classmethod
     def fit(cls, boundary: Boundary, settings: Settings, runs: Sequence[LongRun], *, steps: int) -> "Drift":
         chances, _ = _posterior(boundary, settings, runs)
         low, factor, high = np.exp(_quantiles(LOG_FACTORS, chances.sum(axis=0), [(1 - BAND) / 2, 0.5, (1 + BAND) / 2]))
-        failures = sum(run.failed for run in runs)
+        failed = [run.learning_rate for run in runs if run.failed]
+        (limit,) = boundary.max_safe_rates([settings])
         return cls(
             settings=settings,
             steps=steps,
             runs=len(runs),
-            failures=failures,
-            factor=float(factor) if 0 < failures < len(runs) else None,
+            failures=len(failed),
+            factor=float(factor) if 0 < len(failed) < len(runs) else None,
             low=float(low),
             high=float(high),
+            failed_share=min(failed) / limit if failed and limit else None,
         )
 
     @property
     def safe_share(self) -> float:
-        """The share of a burst's safe limit that long runs bear. If all of them failed, none is known to."""
-        return min(self.factor or (0.0 if self.failures else 1.0), 1.0)
+        """The share of a burst's safe limit that long runs bear. Their edge may be wider, so each failure counts."""
+        factor = self.factor or (self.low if self.failures else 1.0)
+        return min(factor, self.failed_share or 1.0, 1.0)
+
+    def rules_out(self, rate: float, limit: float) -> bool:
+        """Whether long runs cannot be trusted at `rate`, in a slice where bursts are safe up to `limit`."""
+        return self.safe_share < 1 and rate >= limit * self.safe_share * (1 - ROUNDING)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Drift":

@@ -35,8 +35,10 @@ def _failed_below(verdict: Verdict, confirmations: Iterable[Confirmation]) -> st
 
 def _drifts_past(verdict: Verdict, drift: Drift | None) -> str | None:
     limit = verdict.max_safe_learning_rate
-    if not (drift and limit and verdict.safe and verdict.settings.learning_rate > limit * drift.safe_share):
+    if not (drift and limit and verdict.safe and drift.rules_out(verdict.settings.learning_rate, limit)):
         return None
     if drift.factor is None:
-        return f"all {drift.runs} runs of {drift.steps:,} steps failed, also at rates that bursts survive."
+        return f"all {drift.runs} runs of {drift.steps:,} steps failed, so their edge may lie below this rate."
+    if drift.safe_share < drift.factor:
+        return f"a run of {drift.steps:,} steps failed at {drift.safe_share:.2g} times the highest safe rate."
     return f"runs of {drift.steps:,} steps failed at about {drift.factor:.2g} times the rate at which bursts do."

@@ -43,7 +43,6 @@ class Problem:
 
     def take_hints(self, shape: Floats) -> None:
         """Let the bursts' severities count too, judged against the edge that the outcomes give under this shape."""
-        self._hints = severity.Hints.none(self._design.shape[1])
         (mean,), (covariance,), _ = self._propagate(shape[None])
         (widths,) = widths_at(shape[None], self._positions)
         pilot = severity.Pilot(

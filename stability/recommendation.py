@@ -100,8 +100,8 @@ def recommend(
     pinned = dict(pinned or {})
     failed = [confirmation.settings for confirmation in confirmations if confirmation.failures]
     headroom = min(_headroom(boundary, failed, risk), drift.safe_share * DRIFT_HEADROOM if drift else 1.0)
-    hopeless = len(failed) >= MAX_FAILED_CONFIRMATIONS or not headroom
-    candidates = [] if hopeless else _candidates(boundary, own, pinned, risk, headroom)
+    hopeless = len(failed) >= MAX_FAILED_CONFIRMATIONS
+    candidates = [] if hopeless else _candidates(boundary, own, pinned, risk=risk, headroom=headroom, drift=drift)
     candidates = [c for c in candidates if not any(_no_safer(c, failure) for failure in failed)]
     passed = {c.settings: c for c in confirmations if c.passed and c.settings not in failed}
     standing = [
@@ -151,7 +151,13 @@ def _allowed(boundary: Boundary, settings: Settings, risk: float, rate_pinned: b
 
 
 def _candidates(
-    boundary: Boundary, own: Settings, pinned: Mapping[str, float | None], risk: float, headroom: float
+    boundary: Boundary,
+    own: Settings,
+    pinned: Mapping[str, float | None],
+    *,
+    risk: float,
+    headroom: float,
+    drift: Drift | None,
 ) -> list[Settings]:
     space = boundary.space
     options: list[list[Any]] = []
@@ -174,7 +180,8 @@ def _candidates(
             ladder = (round_down(ceiling * RATE_STEP**step) for step in range(RATE_CANDIDATES))
             rates = {own.learning_rate, space.learning_rate.low, *ladder}
         usable = (rate for rate in sorted(rates) if rate <= ceiling and space.learning_rate.contains(rate))
-        candidates += [replace(settings, learning_rate=rate) for rate in usable]
+        borne = (rate for rate in usable if not (drift and drift.rules_out(rate, limit)))
+        candidates += [replace(settings, learning_rate=rate) for rate in borne]
     return candidates
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from stability import Outcome, Recommendation, Verdict
 from stability.boundary import DEFAULT_RISK, Edge
+from stability.longer_runs import with_longer_runs
 from stability.recommendation import Confirmation
 from stability.space import SETTING_NAMES, round_down, show
 from sweeps.result import Result
@@ -199,7 +200,12 @@ def _why_not_pinned(result: Result, pinned: Mapping[str, Any], risk: float) -> s
     others = {name: value for name, value in pinned.items() if name != "learning_rate"}
     if "learning_rate" in pinned and (freed := result.recommend(risk=risk, **others)):
         verdict = boundary.check(replace(freed.settings, learning_rate=pinned["learning_rate"]), risk=risk)
-        fault = "is safe, but too slow to learn within a burst" if verdict.safe else "is not safe"
+        if not verdict.safe:
+            fault = "is not safe"
+        elif with_longer_runs(verdict, result.confirmations, result.drift) != verdict:
+            fault = "is safe for a burst, but longer runs failed"
+        else:
+            fault = "is safe, but too slow to learn within a burst"
         return f"learning_rate {show(pinned['learning_rate'])} {fault}. Unpinned, it would be {freed.settings}."
     return None
 
@@ -212,8 +218,11 @@ def _why_nothing(result: Result, pinned: bool) -> str:
         return f"No burst learned within {result.steps:,} steps. Raise `steps`, or widen the range of rates."
     if failed := [confirmation for confirmation in result.confirmations if confirmation.failures]:
         return f"{len(failed)} safe settings failed in runs of {failed[0].steps:,} steps. Sweep with more `steps`."
-    if result.drift and not result.drift.safe_share:
-        return f"Every run of {result.drift.steps:,} steps failed. Sweep with more `steps`."
+    if result.drift and result.drift.failures == result.drift.runs:
+        return (
+            f"Every run of {result.drift.steps:,} steps failed. Seek their edge further down with "
+            f"`stability resume --drift-runs {2 * result.drift.runs}`, or sweep with more `steps`."
+        )
     way_out = "Pin fewer settings, run more bursts" if pinned else "Run more bursts (`stability resume --bursts N`)"
     return f"No settings that learn are safe with 95% confidence. {way_out}, or raise --risk."
 

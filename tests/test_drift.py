@@ -2,15 +2,19 @@
 
 import contextlib
 import math
+from dataclasses import replace
 
 import pytest
 
+from stability.drift import Drift, LongRun
 from sweeps import sweep
 from sweeps.errors import InputError
 from sweeps.pool import InProcessPool
+from sweeps.reporting.report import write_report
 from sweeps.result import Result
 from sweeps.runner import Runner
 from sweeps.submitting import Order
+from sweeps.summary import describe_recommendation
 from tests.support import sweep_in_process
 
 LOOP = """
@@ -47,6 +51,23 @@ def test_the_drift_is_measured_kept_and_told(tmp_path, factor):
     assert ("Beware: runs of 200 steps" in between.reason) == (factor < 1)
     assert "Beware" not in result.check(learning_rate=0.04 * factor).reason
     assert result.recommend().learning_rate < 0.1 * factor
+    assert (result.recommend(learning_rate=0.05) is None) == (factor < 1)
+    if factor == 0.3:
+        (why,) = describe_recommendation(result, None, pinned={"learning_rate": 0.05})
+        assert "safe for a burst, but longer runs failed" in why.text
+        write_report(result.folder)
+        assert "Over 200 steps the edge lies at" in (result.folder / "report.html").read_text()
+
+
+def test_nothing_is_recommended_from_the_rate_of_one_stray_long_failure_up(tmp_path):
+    result = swept(tmp_path, 1.0)
+    stray = replace(result.reference, learning_rate=0.8 * result.recommend().learning_rate)
+    runs = [LongRun(learning_rate=rate, failed=rate > 0.1) for rate in (0.06, 0.07, 0.08, 0.09, 0.11, 0.12) * 2]
+    runs.append(LongRun(learning_rate=stray.learning_rate, failed=True))
+    result = replace(result, drift=Drift.fit(result.boundary, result.reference, runs, steps=200))
+    assert result.drift.factor > 0.6
+    assert result.recommend().learning_rate < stray.learning_rate
+    assert "Beware: a run of 200 steps failed" in result.check(learning_rate=stray.learning_rate).reason
 
 
 def test_if_every_long_run_fails_no_factor_is_claimed_and_nothing_is_recommended(tmp_path):
