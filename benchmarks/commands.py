@@ -1,5 +1,6 @@
 """Whole commands by the wall clock. Nothing else should run on the machine meanwhile."""
 
+import contextlib
 import json
 import secrets
 import shutil
@@ -37,14 +38,15 @@ def sweep(name: str, config: dict[str, Any], **variables: str) -> dict[str, floa
             driver = subprocess.Popen(
                 command, cwd=folder, env=env | variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
             )
-            marks, memory = [], 0
+            marks, memory, said = [], 0, ""
             for line in driver.stderr or ():  # a line for each quarter of the search
+                said += line
                 if line.startswith(("Searching", "Fitting")):
                     done = int(line.split()[4].split("/")[0]) if line.startswith("Searching") else config["bursts"]
                     marks.append((done, time.perf_counter() - started))
                     memory = max(memory, _worker_memory(driver.pid))
             if driver.wait():
-                raise RuntimeError(f"The sweep ended with status {driver.returncode}.")
+                raise RuntimeError(f"The sweep ended with status {driver.returncode}:\n{said[-3000:]}")
             seconds = time.perf_counter() - started
             (store.FOLDER / name).mkdir(parents=True, exist_ok=True)
             shutil.copy(out / "boundary.json", store.FOLDER / name)
@@ -62,11 +64,11 @@ def sweep(name: str, config: dict[str, Any], **variables: str) -> dict[str, floa
 
 def _worker_memory(driver: int) -> int:
     sizes = [0]
-    for process in psutil.process_iter(["cmdline", "memory_info"]):
-        if "".join(process.info["cmdline"] or "").startswith("ray::Impl") and driver in (
-            p.pid for p in process.parents()
-        ):
-            sizes.append(process.info["memory_info"].rss)
+    for process in psutil.process_iter(["cmdline"]):
+        with contextlib.suppress(psutil.Error):
+            is_worker = "".join(process.info["cmdline"] or "").startswith("ray::Impl")
+            if is_worker and driver in (parent.pid for parent in process.parents()):
+                sizes.append(process.memory_info().rss)
     return max(sizes)
 
 
@@ -86,7 +88,8 @@ def cnn(workers: int, bursts: int) -> dict[str, float]:
 
 def sleepers(workers: int, burst_seconds: float, bursts: int) -> dict[str, float]:
     config = _config("digits", workload=f"{ROOT / 'benchmarks' / 'sleeper.py'}:train", bursts=bursts, workers=workers)
-    return sweep(f"command-sleepers-{workers}-{burst_seconds:g}", config, BURST_SECONDS=str(burst_seconds))
+    name = f"command-sleepers-{workers}-{burst_seconds:g}"
+    return sweep(name, config, BURST_SECONDS=str(burst_seconds), SLEEPERS=str(workers))
 
 
 def ray_tune(way: str) -> float:

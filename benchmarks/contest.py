@@ -1,78 +1,82 @@
 """The peers' edge errors, on the slices, references and budgets of our own."""
 
 import math
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.accuracy import BUDGETS, SEEDS, error, geometric_mean, lab_of, observations_in, scored
+from benchmarks.accuracy import BUDGETS, SEEDS, error, geometric_mean, lab_of, scored
 from benchmarks.lab import Lab
 from benchmarks.store import measured
 from benchmarks.workloads import STEPS, Workload
-from stability import Settings
+from stability import Observation, Settings
+from sweeps.folders import slug
 
-SAMPLERS = {"TPE, GP classifier": peers.tpe_bursts, "Sobol, GP classifier": peers.sobol_bursts}
+# Each slice's edge, by the way in which a peer is read and by bursts.
+Edges = dict[str, dict[int, list[float]]]
 # Both libraries' default.
 RANGE_TEST_STEPS = 100
 
 
 def peer_errors(workload: Workload) -> dict[str, dict[int, float]]:
     """Each peer's error, by bursts."""
-    by_seed = [measured(f"{workload.name}-peer-edges-{seed}", partial(_edges, workload, seed)) for seed in SEEDS]
     found: dict[str, dict[int, float]] = {}
-    for way, budgets in by_seed[0].items():
+    for peer, edges in PEERS.items():
+        by_seed = [measured(f"{workload.name}-{slug(peer)}-{seed}", partial(edges, workload, seed)) for seed in SEEDS]
         # A peer that can be set up or read in several ways gets the best one for this workload, in hindsight.
-        best = found.setdefault(way.partition(":")[0], {})
-        for n in budgets:
-            mean = geometric_mean([error(edges[way][n], workload) for edges in by_seed])
-            best[int(n)] = min(mean, best.get(int(n), math.inf))
+        best = found[peer] = {}
+        for way, budgets in by_seed[0].items():
+            for n in budgets:
+                mean = geometric_mean([error(edges[way][n], workload) for edges in by_seed])
+                best[int(n)] = min(mean, best.get(int(n), math.inf))
     return found
 
 
-def bursts_to_match(errors: dict[int, float], ours: float) -> float:
-    """The fewest bursts with which a peer may have matched our error: one more than it last failed to with."""
+def bursts_to_match(errors: dict[int, float], ours: float) -> tuple[int, float]:
+    """A peer matches our error somewhere past the last budget at which it did not, and by the first at which it did."""
     matched = min((bursts for bursts, found in errors.items() if found <= ours), default=math.inf)
-    return matched if matched == math.inf else max((bursts for bursts in errors if bursts < matched), default=0) + 1
+    return max((bursts for bursts in errors if bursts < matched), default=0) + 1, matched
 
 
-def _edges(workload: Workload, seed: int) -> dict[str, dict[int, list[float]]]:
-    runs, slices = runs_of(workload, seed), [r.settings for r in scored(workload)]
-    edges = {
-        f"{name}: {kernel}": {
-            n: peers.classifier_edges(workload.space, observations_in(runs[name][:n]), slices, kernel) for n in BUDGETS
-        }
-        for name in SAMPLERS
+def _classified(sample: Callable[..., list[Observation]], workload: Workload, seed: int) -> Edges:
+    space, slices = workload.space, [r.settings for r in scored(workload)]
+    runs = sample(lab_of(workload).observe, space, max(BUDGETS), seed)
+    return {
+        kernel: {n: peers.classifier_edges(space, runs[:n], slices, kernel) for n in BUDGETS}
         for kernel in peers.KERNELS
     }
-    rounds = enumerate(zip(*runs["bisection"], strict=True), 1)
-    edges["Bisection"] = {len(slices) * done: list(found) for done, found in rounds}
-    readings = [[peers.range_test_readings(test, _test_rates(workload)) for test in one] for one in runs["range tests"]]
-    for name in readings[0][0]:
-        edges[f"Range test: {name}"] = {min(BUDGETS): [geometric_mean([t[name] for t in one]) for one in readings]}
-    return edges
 
 
-def runs_of(workload: Workload, seed: int) -> dict[str, Any]:
-    """All that the peers train."""
+def _bisected(workload: Workload, seed: int) -> Edges:
+    space, slices = workload.space, [r.settings for r in scored(workload)]
+    runs = peers.bisection_bursts(lab_of(workload).observe, space, slices, math.ceil(max(BUDGETS) / len(slices)), seed)
+    budgets = range(len(slices), len(runs) + 1, len(slices))
+    return {
+        f"width {width}": {n: peers.bisection_edges(space, runs[:n], len(slices), width) for n in budgets}
+        for width in peers.BISECTION_WIDTHS
+    }
 
-    def measure() -> dict[str, Any]:
-        lab, space, slices = lab_of(workload), workload.space, [r.settings for r in scored(workload)]
-        runs: dict[str, Any] = {
-            name: [asdict(o) for o in sample(lab.observe, space, max(BUDGETS), seed)]
-            for name, sample in SAMPLERS.items()
-        }
-        runs["bisection"] = peers.bisection_edges(
-            lab.observe, space, slices, math.ceil(max(BUDGETS) / len(slices)), seed
-        )
-        # A range test counts as one burst, so the budget pays for several in each slice.
-        tests = range(min(BUDGETS) // len(slices))
-        runs["range tests"] = [[_range_test(lab, settings, seed * 100 + n) for n in tests] for settings in slices]
-        return runs
 
-    return measured(f"{workload.name}-peer-runs-{seed}", measure)
+def _range_tested(workload: Workload, seed: int) -> Edges:
+    """A range test counts as one burst, so the budget pays for several in each slice."""
+    lab, slices, rates = lab_of(workload), [r.settings for r in scored(workload)], _test_rates(workload)
+    seeds = [seed * 100 + n for n in range(min(BUDGETS) // len(slices))]
+    readings = [[peers.range_test_readings(_range_test(lab, one, n), rates) for n in seeds] for one in slices]
+    return {
+        name: {min(BUDGETS): [geometric_mean([test[name] for test in one]) for one in readings]}
+        for name in readings[0][0]
+    }
+
+
+PEERS: dict[str, Callable[[Workload, int], Edges]] = {
+    "TPE, GP classifier": partial(_classified, peers.tpe_bursts),
+    "Sobol, GP classifier": partial(_classified, peers.sobol_bursts),
+    "Bisection": _bisected,
+    "Range test": _range_tested,
+}
 
 
 def _test_rates(workload: Workload) -> list[float]:

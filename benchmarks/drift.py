@@ -35,6 +35,6 @@ def factors(workload: Workload) -> dict[str, Any]:
                     runs.append(drift.LongRun(learning_rate=settings.learning_rate, failed=failed))
             found = drift.Drift.fit(boundary, own, runs, steps=steps)
             ours.append([found.factor, found.low, found.high])
-        return {"brute force": long / short, "ours": ours}
+        return {"brute force": long and long / short, "ours": ours}
 
     return measured(f"{workload.name}-drift", measure)

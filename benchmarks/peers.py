@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import optuna
+from scipy.special import expit, softmax
 from sklearn.gaussian_process import GaussianProcessClassifier
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, DotProduct, Matern
 
@@ -21,6 +22,10 @@ Observe = Callable[[Settings, int], Observation]
 DIVERGED_LOSS = 10.0
 # Both libraries ignore a range test's first steps, whose average is still noisy.
 SKIPPED_STEPS = 10
+# How sharp bisection takes an edge to be, in logs of the rate. It runs with the middle one, and is read with each.
+BISECTION_WIDTHS = (0.05, 0.1, 0.2)
+# The chance that it allows for an outcome far on the wrong side of the edge.
+FLUKE = 0.002
 # The classifier is erratic on so few points, so it is fitted with each of these.
 KERNELS = {
     "trend": ConstantKernel(25, (0.1, 1e4)) * Matern([0.3, 1, 1, 1], (0.03, 30), nu=2.5)
@@ -69,22 +74,31 @@ def classifier_edges(
     return [float(rates[min(count, len(rates) - 1)]) for count in surviving]
 
 
-def bisection_edges(
-    observe: Observe, space: Space, slices: Sequence[Settings], steps: int, seed: int
-) -> list[list[float]]:
-    """Each slice's edge after each step. It is handed the very slices on which it is scored."""
-    history = []
-    for index, settings in enumerate(slices):
-        low, high, edges = space.learning_rate.low, space.learning_rate.high, []
-        for step in range(steps):
-            middle = math.sqrt(low * high)
-            diverged = observe(
-                replace(settings, learning_rate=middle), seed * 10**4 + index * 100 + step
-            ).outcome.diverged
-            low, high = (low, middle) if diverged else (middle, high)
-            edges.append(math.sqrt(low * high))
-        history.append(edges)
-    return history
+def bisection_bursts(
+    observe: Observe, space: Space, slices: Sequence[Settings], rounds: int, seed: int
+) -> list[Observation]:
+    """One burst in each slice for each round. It is handed the very slices on which it is scored."""
+    observations: list[Observation] = []
+    for step in range(rounds):
+        rates = bisection_edges(space, observations, len(slices), BISECTION_WIDTHS[1])
+        observations += [
+            observe(replace(settings, learning_rate=rate), seed * 10**4 + index * 100 + step)
+            for index, (settings, rate) in enumerate(zip(slices, rates, strict=True))
+        ]
+    return observations
+
+
+def bisection_edges(space: Space, observations: Sequence[Observation], slices: int, width: float) -> list[float]:
+    """The median of each slice's belief about its edge, as in probabilistic bisection (Horstein, 1963).
+
+    It halves the range as plain bisection does, but one noisy outcome cannot shut the true edge out for good.
+    """
+    grid = np.linspace(math.log(space.learning_rate.low), math.log(space.learning_rate.high), 2000)
+    beliefs = np.zeros((slices, len(grid)))
+    for index, found in enumerate(reconcile(observations)):
+        risk = FLUKE + (1 - 2 * FLUKE) * expit((math.log(found.settings.learning_rate) - grid) / width)
+        beliefs[index % slices] += np.log(risk if found.outcome.diverged else 1 - risk)
+    return np.exp(grid[(softmax(beliefs, axis=1).cumsum(axis=1) < 0.5).sum(axis=1)]).tolist()
 
 
 def range_test_readings(losses: Sequence[float], rates: Sequence[float]) -> dict[str, float]:

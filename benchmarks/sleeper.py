@@ -5,7 +5,13 @@ import os
 import random
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+# On two cores, dozens of workers take longer to start than to sleep through a sweep. So each waits for the others.
+Path(f"started-{os.getpid()}").touch()
+while len(list(Path().glob("started-*"))) < int(os.environ["SLEEPERS"]):
+    time.sleep(0.2)
 
 
 def train(settings: Any, seed: int, steps: int) -> Iterator[float]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from benchmarks import accuracy, bursts, commands, contest, drift, references, safety
 from benchmarks.workloads import STEPS, Workload
+from sweeps.plan import CONFIRM_FACTOR
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -37,10 +38,10 @@ def peer_accuracy(workloads: Sequence[Workload]) -> Iterator[str]:
             cells = [f"{found[peer][bursts]:.2f}" for found, bursts in zip(errors, spent, strict=True)]
             rows.append([peer, max(spent), *cells])
     needed = [
-        min(contest.bursts_to_match(peer, mine["error 128"]) for peer in found.values())
+        min((contest.bursts_to_match(peer, mine["error 128"]) for peer in found.values()), key=lambda span: span[1])
         for found, mine in zip(errors, ours, strict=True)
     ]
-    cells = [f"over {max(accuracy.BUDGETS)}" if bursts == math.inf else bursts for bursts in needed]
+    cells = [f"over {max(accuracy.BUDGETS)}" if most == math.inf else f"{least} to {most}" for least, most in needed]
     rows.append(["Bursts that the best peer needs to match ours at 128", "", *cells])
     yield table(["method", "bursts", *map(_name, workloads)], rows)
 
@@ -64,20 +65,20 @@ def safe_rates(workloads: Sequence[Workload]) -> Iterator[str]:
     rows = []
     for workload in workloads:
         found = safety.recommendation(workload)
-        gains = [f"{found[f'gain {n}']:.0%}" for n in (STEPS, 10 * STEPS)]
+        gains = [f"{found[f'gain {n}']:.0%}" for n in (STEPS, CONFIRM_FACTOR * STEPS)]
         rows.append([_name(workload), found["settings"], f"{found['failed']} of {safety.LONG_RUNS}", *gains])
     yield table(["workload", "recommendation", "long runs failed", "share of best gain", "at 10 times the steps"], rows)
 
 
 def burst_speed(workloads: Sequence[Workload]) -> Iterator[str]:
-    rows = []
-    for workload in (workload for workload in workloads if workload.name in ("digits", "cnn")):
+    rows, workloads = [], [workload for workload in workloads if workload.name in ("digits", "cnn")]
+    for workload in workloads:
         ours, fit, bare = (bursts.burst_costs(workload)[way] for way in ("ours", "fit", "bare"))
         rows.append(
             [workload.name, f"{ours:.1f}", f"{fit:.0f}", f"{bare:.1f}", f"{fit / ours:.1f}", f"{ours / bare:.2f}"]
         )
     yield table(["CPU ms", "ours", "rebuild and `fit`", "bare loop", "`fit` over ours", "ours over bare"], rows)
-    stages = {w.name: bursts.burst_stages(w) for w in workloads if w.name in ("digits", "cnn")}
+    stages = {w.name: bursts.burst_stages(w) for w in workloads}
     names = dict.fromkeys(name for found in stages.values() for name in found)
     rows = [[name, *(f"{found[name]:.2f}" if name in found else "" for found in stages.values())] for name in names]
     yield table(["CPU ms", *stages], rows)
@@ -88,7 +89,7 @@ def horizon_drift(workloads: Sequence[Workload]) -> Iterator[str]:
     for workload in workloads:
         found = drift.factors(workload)
         ours = [f"{factor or math.nan:.2f} ({low:.2f} to {high:.2f})" for factor, low, high in found["ours"]]
-        rows.append([_name(workload), f"{found['brute force']:.2f}", *ours])
+        rows.append([_name(workload), f"{found['brute force']:.2f}" if found["brute force"] else "none found", *ours])
     yield table(["workload", "brute force", *(f"sweep {seed}" for seed in drift.SEEDS)], rows)
 
 
@@ -96,6 +97,8 @@ def command_speed(_: Sequence[Workload]) -> Iterator[str]:
     sweeps = {
         "digits, 1,024 bursts": commands.digits(),
         "digits, 10,240 bursts": commands.digits(10 * commands.BURSTS),
+        "cnn, 128 bursts, 1 worker": commands.cnn(1, 128),
+        "cnn, 128 bursts, 2 workers": commands.cnn(2, 128),
         "cnn, 512 bursts, 1 worker": commands.cnn(1, 512),
         "cnn, 512 bursts, 2 workers": commands.cnn(2, 512),
     }
