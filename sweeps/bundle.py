@@ -40,6 +40,7 @@ class Bundle:
 
     def store(self, folder: Path) -> None:
         """Keep the files in a sweep's folder, where later edits to the originals cannot reach them."""
+        folders.refuse_users_files(folder, folders.CODE)
         with zipfile.ZipFile(folder / folders.CODE_ARCHIVE, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zip_:
             for file in self.files:
                 zip_.write(file, file.relative_to(self.root))

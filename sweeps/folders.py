@@ -20,6 +20,7 @@ LOCK = ".driver.lock"
 ANSWER = "boundary.json"
 TABLE = "bursts.csv"
 REPORT = "report.html"
+PICTURES = ("stability_map.png", "loss_curves.png", "effects.png", "calibration.png", "diagnosis.png")
 # A submitted job's copy of the user's files, packed and unpacked.
 CODE_ARCHIVE = "code.zip"
 CODE = "code"
@@ -72,7 +73,16 @@ def new_ledger(folder: Path) -> ledger.Ledger:
             shutil.rmtree(folder / CODE, ignore_errors=True)
         for name in (ledger.FILE_NAME, MLFLOW_LINK, CODE_ARCHIVE, COPY_MARK):
             (folder / name).unlink(missing_ok=True)
+    refuse_users_files(folder, CODE_ARCHIVE, TABLE, REPORT, *PICTURES)
     return ledger.Ledger(folder, create=True)
+
+
+def refuse_users_files(folder: Path, *names: str) -> None:
+    """Raise if the folder has any of these names, which the sweep is about to take for itself."""
+    if found := [name for name in names if (folder / name).exists()]:
+        raise InputError(
+            f"{folder} holds {', '.join(found)}, which the sweep would replace. Move that, or choose another folder."
+        )
 
 
 def refuse_newer_answer(folder: Path) -> None:

@@ -23,6 +23,7 @@ from sweeps.status import Submission, make_ready_to_drive
 
 # A dry run lists this many of the files that would travel.
 LISTED_FILES = 40
+UNDER_WAY = (State.QUEUED, State.RUNNING)
 
 _log = logging.getLogger(__name__)
 
@@ -114,11 +115,12 @@ def to_slurm(order: Order, allocation: slurm.Allocation) -> tuple[Submission, Pa
 
 @contextlib.contextmanager
 def _queued(order: Order, code: bundle.Bundle | None) -> Iterator[Ledger]:
-    """The sweep's ledger, held while its job is submitted. If that fails, nothing is left waiting for the job."""
+    """The sweep's ledger, held while its job is submitted. If that fails, an earlier sweep is left as it was."""
     config = order.job.config.model_copy(update={"requirements": tuple(bundle.requirements(order.job))})
     folder = order.folder or folders.new_folder(order.job.name, order.out)
     with driver.locked(folder), Ledger(folder) if order.folder else folders.new_ledger(folder) as ledger:
-        before = ledger.fact("state") or State.FAILED
+        before = {name: ledger.fact(name) for name in ("state", "config", "job", "error")}
+        was_copy = (folder / folders.COPY_MARK).exists()
         if not order.folder:
             stored.record_job(ledger, order.job, state=State.QUEUED)
         try:
@@ -128,7 +130,12 @@ def _queued(order: Order, code: bundle.Bundle | None) -> Iterator[Ledger]:
             ledger.note(state=State.QUEUED, error=None, config=config.as_typed())
             yield ledger
         except BaseException as error:
-            ledger.note(state=State.INTERRUPTED if order.folder else before, error=str(error), job=None)
+            if order.folder:
+                ledger.note(**before | ({"state": State.INTERRUPTED} if before["state"] in UNDER_WAY else {}))
+            else:
+                ledger.note(state=State.FAILED, error=str(error), job=None)
+            if was_copy:
+                (folder / folders.COPY_MARK).touch()
             if folders.mlflow_link(folder):
                 with contextlib.suppress(SweepError):
                     remote.close_run(folder)

@@ -75,7 +75,9 @@ def close_run(name: str) -> Path:
     with Ledger(Path(name)) as ledger:
         state = State(ledger.fact("state"))
     (Path(name) / folders.LOG).touch()
-    Mirror(Path(name)).tell(state)
+    client, run_id = Mirror(Path(name)).tell(state)
+    if state is State.FINISHED:
+        client.set_terminated(run_id)
     return Path(name)
 
 

@@ -19,12 +19,12 @@ from stability import Recommendation
 from stability.space import SETTING_NAMES
 from sweeps import table
 from sweeps.config import Config
-from sweeps.folders import REPORT
+from sweeps.folders import PICTURES, REPORT
 from sweeps.ledger import Ledger, Record
 from sweeps.reporting.children import log_children
 from sweeps.reporting.model import MODEL_NAME, log_boundary
 from sweeps.reporting.provenance import provenance
-from sweeps.reporting.report import PICTURES, write_report
+from sweeps.reporting.report import write_report
 from sweeps.result import FILE_NAME, Result
 from sweeps.summary import headline, recommendation_values, summary
 
@@ -81,7 +81,7 @@ def _flat(resolved: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _metrics(result: Result, recommendation: Recommendation | None) -> dict[str, float | None]:
     """Every metric that a sweep can have; None where this one has not."""
-    verdict, calibration = result.boundary.check(result.reference), result.boundary.calibration
+    verdict, calibration = result.check(), result.boundary.calibration
     confirmation = recommendation.confirmation if recommendation else None
     recommended = (*SETTING_NAMES, "risk", "risk_upper_bound")
     return {

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from sweeps import folders, ledger
-from sweeps.folders import REPORT
+from sweeps.folders import PICTURES, REPORT
 from sweeps.reporting import palette, pictures
 from sweeps.reporting.atlas import NEAR, Atlas, atlas_of
 from sweeps.reporting.curves import curve_panels
@@ -21,7 +21,6 @@ from sweeps.result import Result
 from sweeps.summary import headline, summary
 from sweeps.tasks import Phase
 
-PICTURES = ("stability_map.png", "loss_curves.png", "effects.png", "calibration.png", "diagnosis.png")
 MAP, CURVES, EFFECTS, CALIBRATION, DIAGNOSIS = PICTURES
 LISTED_ERRORS = 5
 # The characters of a sweep's name that fit in a picture's title.

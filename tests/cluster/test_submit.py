@@ -16,6 +16,7 @@ from sweeps.cluster import RayPool, slurm
 from sweeps.config import load_job
 from sweeps.credentials import public_uri, scrub
 from sweeps.errors import InputError, SweepError
+from sweeps.ledger import Ledger
 from sweeps.reporting import remote
 from tests.faults.project import Project
 from tests.faults.servers import free_port, mlflow_client
@@ -115,6 +116,23 @@ def test_a_cluster_that_is_not_there_is_named_at_once(project, monkeypatch):
         submit("sweep.yaml", "--slurm")
     with pytest.raises(InputError, match="No Ray cluster answers"):
         RayPool(load_job("sweep.yaml"), project.path, address=nobody).__enter__()
+
+
+@pytest.mark.parametrize("name", ["code/notes.py", "code.zip", "report.html", "loss_curves.png"])
+def test_the_users_own_files_in_the_out_folder_are_never_replaced(project, tmp_path, name):
+    write(tmp_path / "mine", name, text="mine")
+    for _ in range(2):
+        with pytest.raises(InputError, match="which the sweep would replace"):
+            submit("sweep.yaml", "--slurm", "--out", str(tmp_path / "mine"))
+    assert (tmp_path / "mine" / name).read_text() == "mine"
+
+
+def test_a_submission_that_fails_leaves_a_finished_sweep_finished(project, tmp_path):
+    sweep_in_process(QUADRATIC, tmp_path / "s", bursts=4, confirm_seeds=0)
+    with pytest.raises(InputError, match="no `sbatch` here"):
+        submit("--resume", str(tmp_path / "s"), "--bursts", "8", "--slurm")
+    with Ledger(tmp_path / "s") as ledger:
+        assert (ledger.fact("state"), ledger.fact("config")["bursts"], ledger.fact("error")) == ("finished", 4, None)
 
 
 @pytest.mark.xdist_group("mlflow-server")

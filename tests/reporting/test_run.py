@@ -17,10 +17,10 @@ import yaml
 
 from stability import Outcome
 from sweeps.config import Config
+from sweeps.folders import PICTURES
 from sweeps.ledger import Ledger
 from sweeps.reporting import children
 from sweeps.reporting.provenance import provenance
-from sweeps.reporting.report import PICTURES
 from sweeps.result import Result
 from sweeps.table import write_table
 from sweeps.tasks import Phase
@@ -241,6 +241,14 @@ def test_a_run_in_which_all_diverged_invents_no_edge_and_no_recommendation(share
     assert data.tags["mlflow.note.content"].startswith("**Every burst diverged")
     assert data.tags["recommended"] == "nothing"
     assert not [name for name in data.metrics if "learning_rate" in name]
+
+
+def test_no_safe_rate_is_logged_for_own_settings_that_were_not_swept(shared, mixed, tmp_path):
+    store = open_store(shared, tmp_path, mixed)
+    own = replace(mixed.profile.own, batch_size=4096)
+    replace(store.result, profile=replace(mixed.profile, own=own)).save()
+    metrics = configure(store, mlflow={"children": 0}).publish().run.data.metrics
+    assert not {"max_safe_learning_rate", "edge_learning_rate"} & set(metrics)
 
 
 def test_the_commit_is_that_of_the_workloads_repository(mixed, tmp_path):
