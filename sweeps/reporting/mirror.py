@@ -37,6 +37,7 @@ class Mirror:
         self._ended = False
         self._status: State | None = None
         self._copied: object = None
+        self._copied_bursts = 0
         self._next_copy = 0.0
 
     def keep_up(self) -> NoReturn:
@@ -84,7 +85,6 @@ class Mirror:
                 raise SweepError(
                     f"MLflow run {run_id} was resumed elsewhere, so it is left as it is. This folder is intact."
                 )
-            done = ledger.bursts_done()
             if not throttled or time.monotonic() >= self._next_copy:
                 self._copy(client, run_id, ledger)
             if state in (State.FINISHED, State.FAILED) and ledger.fact("job"):
@@ -96,7 +96,7 @@ class Mirror:
                     client.set_terminated(run_id, RUN_STATUS[state])
             tags = {
                 tracking.STATE_TAG: state,
-                tracking.BURSTS_TAG: done,
+                tracking.BURSTS_TAG: self._copied_bursts,
                 tracking.DRIVER_TAG: drivers[-1] if drivers else "",
                 tracking.HEARTBEAT_TAG: f"{time.time():.1f}",
                 **({tracking.JOB_ID_TAG: job["id"]} if (job := ledger.fact("job")) else {}),
@@ -112,10 +112,10 @@ class Mirror:
                 client.log_artifact(run_id, str(self.folder / folders.CODE_ARCHIVE))
         if (version := ledger.version()) == self._copied:
             return
-        started = time.monotonic()
+        started, bursts = time.monotonic(), ledger.bursts_done()
         with tempfile.TemporaryDirectory(prefix="stability-") as temp:
             client.log_artifact(run_id, str(ledger.copy_to(Path(temp))))
-        self._copied = version
+        self._copied, self._copied_bursts = version, bursts
         self._next_copy = started + (time.monotonic() - started) / COPY_SHARE
 
     def _has_begun(self) -> bool:

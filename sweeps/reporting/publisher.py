@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from sweeps import folders
+from sweeps.errors import SweepError
 from sweeps.reporting import store
 
 PUBLISH = "publish"
@@ -17,7 +18,7 @@ PARTING_SECONDS = 8.0
 
 
 class Publisher:
-    """With `must_succeed`, `finish` waits for MLflow: the folder is a job's, and goes with it."""
+    """With `must_succeed`, `finish` waits for MLflow and raises if that fails: the folder goes with its job."""
 
     def __init__(self, folder: Path, *, must_succeed: bool = False) -> None:
         self._folder = folder
@@ -38,23 +39,33 @@ class Publisher:
 
     def finish(self) -> list[str]:
         """Write the report, publish the finished sweep, and return what went wrong."""
+        problems, unpublished = self._outcome()
+        if unpublished and self._order == INSIST:
+            run_id = folders.mlflow_link(self._folder).get("run_id", "RUN_ID")
+            raise SweepError(f"{unpublished} `stability resume {run_id}` goes on from the bursts that MLflow has.")
+        return [*problems, unpublished] if unpublished else problems
+
+    def _outcome(self) -> tuple[list[str], str | None]:
+        """The report's problems, and why MLflow lacks some of the sweep."""
         for _ in range(2):  # the first process may have been killed while the sweep ran
             if self._process is None or self._process.poll() is not None:
                 self.start()
             with contextlib.suppress(BrokenPipeError, ValueError):
                 return self._ask()
             self.close()
-        return [
-            f"The process that writes the report and the MLflow run died; see {self._folder / folders.LOG}. "
-            f"`stability resume {shlex.quote(str(self._folder))}` tries again."
-        ]
+        died = "The process that writes the report and the MLflow run died"
+        if self._order == INSIST:
+            return [], f"{died}."
+        resume = f"`stability resume {shlex.quote(str(self._folder))}`"
+        return [], f"{died}; see {self._folder / folders.LOG}. {resume} tries again."
 
-    def _ask(self) -> list[str]:
+    def _ask(self) -> tuple[list[str], str | None]:
         process = self._process
         if process is None or process.stdin is None or process.stdout is None:
             raise ValueError("The publishing process is not running.")
         print(self._order, file=process.stdin, flush=True)
-        return list(json.loads(process.stdout.readline()))
+        answer = json.loads(process.stdout.readline())
+        return answer["problems"], answer["unpublished"]
 
     def abandon(self) -> None:
         """End at once if the sweep has no MLflow run to close."""

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 # A server that answers but fails gets this many tries at the end of a sweep, this far apart.
 PUBLISH_ATTEMPTS = 3
 RETRY_SECONDS = 1.0
+# A job's folder goes with it, so a job tries for ten minutes, which outlasts a restart of the server's database.
+INSIST_ATTEMPTS = 120
 INSIST_SECONDS = 5.0
 
 
@@ -53,32 +55,32 @@ def main(folder: Path) -> NoReturn:
     except Exception as error:
         traceback.print_exc()
         problems.append(f"The report could not be written ({_brief(error)}); see {folder / folders.LOG}.")
-    problems += _publish(mirror, insist=order == INSIST)
-    print(json.dumps(problems), file=answers, flush=True)
+    unpublished = _publish(mirror, insist=order == INSIST)
+    print(json.dumps({"problems": problems, "unpublished": unpublished}), file=answers, flush=True)
     os._exit(0)
 
 
-def _publish(mirror: "Mirror", *, insist: bool) -> list[str]:
+def _publish(mirror: "Mirror", *, insist: bool) -> str | None:
+    """Why MLflow lacks some of the sweep, if it does."""
     from sweeps.reporting.tracking import UnreachableError
 
     failures = 0
     while True:
         try:
             mirror.publish()
-            return []
+            return None
         except Exception as error:
             down = isinstance(error, UnreachableError)
             failures += not down
             if isinstance(error, SweepError) and not down:
-                return [str(error)]
-            if (down and not insist) or failures >= PUBLISH_ATTEMPTS:
+                return str(error)
+            if (down and not insist) or failures >= (INSIST_ATTEMPTS if insist else PUBLISH_ATTEMPTS):
                 traceback.print_exc()
-                return [
-                    f"MLflow at {public_uri(os.environ[store.VARIABLE])} {'is down' if down else 'failed'} "
-                    f"({_brief(error)}), so it lacks some of this sweep. The folder has all of it, and "
-                    f"`stability resume {shlex.quote(str(mirror.folder))}` uploads the rest."
-                ]
-            time.sleep(INSIST_SECONDS if down else RETRY_SECONDS)
+                where = f"MLflow at {public_uri(os.environ[store.VARIABLE])} {'is down' if down else 'failed'}"
+                resume = f"`stability resume {shlex.quote(str(mirror.folder))}`"
+                way_out = "" if insist else f" The folder has all of it, and {resume} uploads the rest."
+                return f"{where} ({_brief(error)}), so it lacks some of this sweep.{way_out}"
+            time.sleep(INSIST_SECONDS if insist else RETRY_SECONDS)
 
 
 def _listen(folder: Path, orders: "queue.SimpleQueue[str]", mirrors: "queue.SimpleQueue[Mirror]") -> NoReturn:
