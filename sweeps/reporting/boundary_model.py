@@ -42,8 +42,9 @@ class BoundaryModel:
         verdicts = [self._boundary.check(self._settings(row), risk=risk) for row in model_input.to_dict("records")]
         verdicts = [with_longer_runs(verdict, self._failed, self._drift) for verdict in verdicts]
         # As objects, unknown numbers stay None, and are served as null and not as NaN, which is not JSON.
-        rows = [[getattr(verdict, name) for name in ANSWERS] for verdict in verdicts]
-        answers = pd.DataFrame(rows, columns=ANSWERS, index=model_input.index, dtype=object)
+        # MLflow drops a misspelt column before it gets here, so the answer says which settings were judged.
+        rows = [[*(getattr(verdict, name) for name in ANSWERS), str(verdict.settings)] for verdict in verdicts]
+        answers = pd.DataFrame(rows, columns=[*ANSWERS, "settings"], index=model_input.index, dtype=object)
         known = {name: float for name in NUMBERS if answers[name].notna().all()}
         return answers.astype({"safe": bool, "too_slow": bool} | known)
 

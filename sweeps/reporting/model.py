@@ -41,6 +41,7 @@ SIGNATURE = ModelSignature(
             *(ColSpec("double", name, required=False) for name in boundary_model.NUMBERS),
             ColSpec("boolean", "too_slow"),
             ColSpec("string", "reason"),
+            ColSpec("string", "settings"),
         ]
     ),
     params=ParamSchema([ParamSpec("risk", "double", DEFAULT_RISK)]),

@@ -1,6 +1,7 @@
 """Real servers on loopback for the tests, and a relay that can take one off the air."""
 
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -16,11 +17,15 @@ from sweeps.cluster.processes import kill_session
 from tests.faults.project import wait_until
 from tests.support import command_environment
 
+# Below the ports that the system hands out, so that Ray takes none of them before its server has started.
+_PORTS = itertools.count(20000 + 500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 24))
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in _PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def answers(url):

@@ -5,7 +5,6 @@ import http.client
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -17,8 +16,10 @@ import pandas as pd
 import pytest
 import yaml
 
+from stability import Settings
 from stability.recommendation import Confirmation
 from sweeps.reporting.model import log_boundary
+from tests.faults.servers import free_port
 from tests.reporting.samples import open_store
 from tests.support import answer, command_environment, strict_json
 
@@ -72,7 +73,9 @@ def test_a_setting_left_out_is_the_workloads_own_and_bad_ones_are_refused(saved,
     for risk in (0.05, 0.001):
         row = model.predict(pd.DataFrame({"learning_rate": [0.5]}), params={"risk": risk}).iloc[0]
         verdict = published.result.check(learning_rate=0.5, risk=risk)
-        assert row.to_dict() == {key: getattr(verdict, key) for key in KEYS}
+        assert row.to_dict() == {key: getattr(verdict, key) for key in KEYS} | {"settings": str(verdict.settings)}
+    misspelt = model.predict(pd.DataFrame({"learning_rate": [0.5], "batch-size": [8]}))
+    assert "batch_size 32" in misspelt["settings"][0]
     with pytest.raises(mlflow.MlflowException, match="batch_size: expected a finite number above 0"):
         model.predict(pd.DataFrame({"learning_rate": [0.5], "batch_size": [0]}))
     with pytest.raises(mlflow.MlflowException, match="learning_rate: expected a finite number above 0"):
@@ -105,8 +108,7 @@ def test_mlflow_serves_the_numbers_of_check_without_tensorflow_or_ray(published,
         {"learning_rate": 0.1, "batch_size": 4096, "init_scale": 1, "clip": None},
     ]
     (tmp_path / "sitecustomize.py").write_text(WITHOUT_OURS)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     options = ["-m", f"runs:/{published.run_id}/boundary", "-h", "127.0.0.1", "-p", str(port), "--env-manager", "local"]
     server = subprocess.Popen(
@@ -132,4 +134,4 @@ def test_mlflow_serves_the_numbers_of_check_without_tensorflow_or_ray(published,
     for row, got in zip(rows, served, strict=True):
         flags = [f"--{name.replace('_', '-')}={'off' if value is None else value}" for name, value in row.items()]
         checked = answer("check", published.result.folder, *flags, cwd=tmp_path, status=0 if got["safe"] else 1)
-        assert got == {key: checked[key] for key in KEYS}
+        assert got == {key: checked[key] for key in KEYS} | {"settings": str(Settings(**row))}
