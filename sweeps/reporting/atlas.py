@@ -155,11 +155,22 @@ def _x(axis: Axis, value: float | None) -> float:
     return round(MARGIN + room * (LogScale(axis.low, axis.high)(value) if axis.low < axis.high else 0.0), 4)
 
 
+def _between(axis: Axis, name: str) -> list[float]:
+    """Values between listed ones. No burst ran there, so the safe limit dips below a straight line."""
+    gaps = list(itertools.pairwise(axis.points))
+    if axis.continuous or 2 * len(gaps) >= MAX_COLUMNS:
+        return []
+    shares = (0.25, 0.5, 0.75) if len(gaps) == 1 else (0.5,)
+    values = [low * (high / low) ** share for low, high in gaps for share in shares]
+    return [round(value) if name == "batch_size" else float(f"{value:.3g}") for value in values]
+
+
 def _columns(boundary: Boundary, name: str, marked: list[float | None]) -> Columns:
     axis: Axis = getattr(boundary.space, name)
     wanted = {*spaced(axis.grid(MAX_COLUMNS), MAX_COLUMNS), *(value for value in marked if axis.contains(value))}
     excluded = {size for size in (*wanted, *axis.points) if name == "batch_size" and boundary.exclusion(int(size or 0))}
-    values = sorted(wanted | excluded | {*axis.points[-1:]}, key=lambda value: value or math.inf)
+    between = {value for value in _between(axis, name) if name != "batch_size" or not boundary.exclusion(int(value))}
+    values = sorted(wanted | excluded | between | {*axis.points[-1:]}, key=lambda value: value or math.inf)
     xs = [_x(axis, value) for value in values]
 
     runs = []

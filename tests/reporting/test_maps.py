@@ -17,6 +17,7 @@ from PIL import Image, ImageColor
 
 from stability import Axis, Boundary, Observation, Outcome, Settings, Space, Trace
 from stability.exclusion import Exclusion
+from stability.space import round_down
 from sweeps.ledger import Ledger
 from sweeps.reporting import palette
 from sweeps.reporting.atlas import atlas_of
@@ -44,6 +45,15 @@ def test_zones_lie_where_the_boundary_has_them(mixed):
         assert (zones.edge.low, zones.edge.high) == pytest.approx((verdict.edge.low, verdict.edge.high))
         risks = boundary.risk([replace(settings, learning_rate=rate) for rate in zones.risk_from])
         assert risks == pytest.approx(RISK_LEVELS, abs=0.01)
+
+
+def test_between_listed_batch_sizes_the_map_follows_the_safe_limit(mixed):
+    atlas = atlas_of(mixed, mixed.recommend(), [])
+    sizes, (_, *held) = atlas.settings[0].values, atlas.marks[0].at
+    assert sizes == [8, 16, 32, 64, 128]
+    for index, size in enumerate(sizes):
+        limit = round_down(mixed.check(batch_size=size).max_safe_learning_rate)
+        assert atlas.column([index, *held]).words.startswith(f"Rates up to {limit:g} are safe.")
 
 
 def test_the_slow_zone_ends_where_check_stops_saying_so(mixed):
