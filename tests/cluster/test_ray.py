@@ -106,7 +106,7 @@ def test_a_joined_sweep_survives_a_node_and_moves_to_gpus_that_join_later(tmp_pa
         assert {start["CUDA_VISIBLE_DEVICES"] for start in project.starts()} == {"-1"}
 
         loading = project.order("hold-import")
-        cluster.start_node("cards", gpus=2)
+        cluster.start_node("cards", cpus=0, gpus=2)
         wait_until(lambda: len(list(project.control.glob("importing-cards-*"))) == 4, "four workers on two cards")
         project.order("slow")
         for hold in (loading, gpus_join):

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from sweeps.cluster import slurm
@@ -18,7 +19,6 @@ from tests.faults.project import (
     Project,
     assert_budget_ran_once,
     everything_in,
-    marked_processes,
     recorded,
     records_in,
     wait_until,
@@ -89,8 +89,8 @@ def test_a_job_resumes_after_a_requeue_and_stops_only_its_own_processes(tmp_path
             return subprocess.run(["scontrol", *arguments], env=project.environment, capture_output=True).returncode
 
         def token():
-            tokens = {p.environ().get("RAY_AUTH_TOKEN") for p in marked_processes(MARK, project.mark)} - {None}
-            (one,) = tokens
+            seen = (process.info["environ"] or {} for process in psutil.process_iter(["environ"]))
+            (one,) = {env.get("RAY_AUTH_TOKEN") for env in seen if env.get(MARK) == project.mark} - {None}
             return one
 
         held = project.answer("submit", "sweep.yaml", "--slurm", "--sbatch=--hold", "--out", "held")
@@ -109,9 +109,10 @@ def test_a_job_resumes_after_a_requeue_and_stops_only_its_own_processes(tmp_path
         assert (state["state"], state["job_id"]) == ("running", job)
         kept, tokens, others = recorded(project.folder, 12), {token()}, bystander.processes("head")
 
-        assert scontrol("requeue", job) == 0  # what Slurm does to a job that it pre-empts
+        assert scontrol("requeuehold", job) == 0  # as when Slurm pre-empts a job, but it waits for the check below
         project.assert_no_process_is_left()
         wait_until(lambda: scontrol("update", f"JobId={job}", "StartTime=now") == 0, "the job to be pending")
+        assert scontrol("release", job) == 0
         project.reach(hold)
         tokens.add(token())
         hold.unlink()

@@ -68,6 +68,7 @@ def test_a_sweep_whose_machine_is_lost_resumes_elsewhere_from_its_run_id(tmp_pat
         driver = project.start("sweep", "sweep.yaml")
         project.reach(hold, driver)
         run_id = wait_until(lambda: folders.mlflow_link(project.folder).get("run_id"), "the MLflow run")
+        wait_until(lambda: "stability.state" in client.get_run(run_id).data.tags, "the ledger's copy")
 
         assert "still running elsewhere" in project.run("resume", run_id, cwd=elsewhere, status=2)[1]
         kept = recorded(project.folder, 14)

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from stability import Outcome
+from sweeps import folders
 from sweeps.cluster.leases import MAX_ATTEMPTS
 from tests.faults.project import Project, assert_budget_ran_once, everything_in, records_in, wait_until
 from tests.faults.servers import mlflow_client, runs_in
@@ -72,7 +73,11 @@ def test_a_batch_size_that_runs_out_of_memory_is_an_error_and_is_not_recommended
 def test_a_sweep_of_nothing_but_errors_stops_early_with_the_traceback_and_no_token(tmp_path):
     with Project(tmp_path, workers=1, bursts=500) as project:
         project.order("raise")
-        _, said = project.run("sweep", "sweep.yaml", status=3)
+        hold = project.order("hold", 1)
+        driver = project.start("sweep", "sweep.yaml")
+        wait_until(lambda: folders.mlflow_link(project.folder), "the MLflow run")
+        hold.unlink()
+        _, said = project.finish(driver, status=3)
 
         assert "RuntimeError: the disk melted, says ***" in said
         assert "in _obey" in said
@@ -82,9 +87,8 @@ def test_a_sweep_of_nothing_but_errors_stops_early_with_the_traceback_and_no_tok
         assert not [
             f for f, content in everything_in(project.folder).items() if re.search(rb"(is|says) \w{64}", content)
         ]
-        store = project.path / "stability-runs" / "mlflow.db"
-        parents = runs_in(mlflow_client(f"sqlite:///{store}"))[0] if store.exists() else []
-        assert {run.info.status for run in parents} <= {"FAILED"}
+        (run,), _ = runs_in(mlflow_client(f"sqlite:///{project.path}/stability-runs/mlflow.db"))
+        assert run.info.status == "FAILED"
 
 
 def test_a_workload_that_cannot_load_or_kills_its_worker_ends_the_sweep_and_frees_its_folder(tmp_path):
