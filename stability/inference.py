@@ -14,6 +14,9 @@ from stability.observation import Observation
 from stability.propagation import Problem
 from stability.space import Floats, Space
 
+# Indices of shapes, one for each draw.
+Picks = NDArray[np.intp]
+
 # The proposal adapts to at least this share of its shapes, so that one lucky shape cannot capture it.
 MIN_EFFECTIVE_SHARE = 0.3
 # The proposal is kept wider than the posterior, as importance sampling needs.
@@ -83,6 +86,10 @@ class EdgeFitter:
         # Capping the weights (Ionides, 2008) keeps one lucky shape from deciding the bound.
         capped = np.minimum(softmax(log_weights), 1 / math.sqrt(final))
         picks = _spread_over(capped / capped.sum(), effort.draws, 0.5)
+        if effort.rounds:
+            picks, (shapes, means, covariances) = self._offer_pockets(
+                problem, picks, (shapes, means, covariances), evidence
+            )
         weights = self._draw(means, covariances, picks)
         # Hints mislead where a slice gives no warning before it fails. So they have no say in the shapes, and only
         # every other draw hears them: the rest keep the doubt that the outcomes alone leave.
@@ -99,7 +106,27 @@ class EdgeFitter:
             shapes=shapes[picks, : POCKET.stop].round(STORED_DECIMALS),
         )
 
-    def _draw(self, means: Floats, covariances: Floats, picks: NDArray[np.intp]) -> Floats:
+    def _offer_pockets(
+        self, problem: Problem, picks: Picks, fits: Sequence[Floats], evidence: Floats
+    ) -> tuple[Picks, list[Floats]]:
+        """Let each draw trade its pocket for one from the prior (a Metropolis step). `fits` gains the new shapes.
+
+        An unlikely pocket gets few shapes. One that is lucky in its other parts would leave a slice with no safe rate.
+        """
+        offered = self._random.permutation(_spread_over(self._pocket_prior, len(picks), self._random.random()))
+        trading = np.flatnonzero((self._pockets[offered] != fits[0][picks, POCKET]).any(axis=1))
+        if not len(trading):
+            return picks, list(fits)
+        pairs, which = np.unique(np.column_stack([picks, offered])[trading], axis=0, return_inverse=True)
+        shapes = fits[0][pairs[:, 0]]
+        shapes[:, POCKET] = self._pockets[pairs[:, 1]]
+        means, covariances, other = problem.solve(shapes)
+        accepted = other[which] - evidence[picks[trading]] > -self._random.exponential(size=len(trading))
+        picks = picks.copy()
+        picks[trading[accepted]] = len(evidence) + which[accepted]
+        return np.sort(picks), [np.concatenate(both) for both in zip(fits, (shapes, means, covariances), strict=True)]
+
+    def _draw(self, means: Floats, covariances: Floats, picks: Picks) -> Floats:
         weights = means[picks]
         for pick in np.unique(picks):
             noise = self._random.standard_normal((np.sum(picks == pick), means.shape[1]))
@@ -154,6 +181,6 @@ class EdgeFitter:
         )
 
 
-def _spread_over(chances: Floats, count: int, offset: float) -> NDArray[np.intp]:
+def _spread_over(chances: Floats, count: int, offset: float) -> Picks:
     """`count` indices, each about as often as its chance says (systematic sampling)."""
     return np.minimum(np.searchsorted(np.cumsum(chances), (np.arange(count) + offset) / count), len(chances) - 1)

@@ -27,6 +27,7 @@ from sweeps.reporting.report import write_report
 from sweeps.reporting.scales import LogScale
 from sweeps.reporting.terminal import terminal_map
 from sweeps.reporting.zones import RISK_LEVELS, zones_of
+from sweeps.tasks import Phase
 from tests.reporting.samples import copy_of, records_of, sample
 from tests.support import command_environment
 
@@ -45,6 +46,13 @@ def test_zones_lie_where_the_boundary_has_them(mixed):
         assert (zones.edge.low, zones.edge.high) == pytest.approx((verdict.edge.low, verdict.edge.high))
         risks = boundary.risk([replace(settings, learning_rate=rate) for rate in zones.risk_from])
         assert risks == pytest.approx(RISK_LEVELS, abs=0.01)
+
+
+@pytest.mark.parametrize("seed", [0, 3])
+def test_no_lucky_draw_of_the_fit_puts_a_pocket_where_nothing_failed_below_the_edge(mixed, seed):
+    observations = [record.observation for record in records_of(mixed) if record.burst.phase is not Phase.CONFIRM]
+    posterior = Boundary.fit(mixed.boundary.space, observations, seed=seed).posterior
+    assert np.mean(posterior.floors([replace(mixed.present, batch_size=8)]) > 0.05) < 0.025
 
 
 def test_between_listed_batch_sizes_the_map_follows_the_safe_limit(mixed):
