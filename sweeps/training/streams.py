@@ -183,7 +183,7 @@ class StreamSource:
     ) -> None:
         self._data, self._reopen, self._shuffle, self._class_weight = data, reopen, shuffle, class_weight
         self._by_size = not is_stream(data)
-        self._unbatched = isinstance(data, tf.data.Dataset) and not is_batched(data, model)
+        self.unbatched = isinstance(data, tf.data.Dataset) and not is_batched(data, model)
         self._readers: dict[int | None, Reader] = {}
         self._sample: list[Batch] = []
         self._declared: Any = None
@@ -196,7 +196,7 @@ class StreamSource:
         """Read the stream's start, to learn its batch size and shapes and to keep a sample."""
         readable = _readable(self.reader(self.own_batch_size))
         first = next(readable)
-        if not self._by_size and not self._unbatched:
+        if not self._by_size and not self.unbatched:
             self.own_batch_size = batches.size(first)
         keep = max(sample_rows(batches.row_bytes(first)) // batches.size(first), 2)
         self._sample, chooser = [first], random.Random(0)
@@ -218,7 +218,7 @@ class StreamSource:
             if self._by_size:
                 keras.utils.set_random_seed(batch_size)  # the same order, whenever this size is first needed
             data = self._made(batch_size) if self._by_size else self._data
-            data = data.batch(READ_SIZE) if self._unbatched else data
+            data = data.batch(READ_SIZE) if self.unbatched else data
             self._declared = getattr(data, "element_spec", None)
             reopen = (lambda: self._made(batch_size)) if self._by_size else self._reopen
             self._readers[key] = Reader(data, reopen=reopen, shuffle=self._shuffle, class_weight=self._class_weight)
@@ -227,8 +227,12 @@ class StreamSource:
     def in_order(self, batch_size: int) -> tuple[Any, Reader]:
         """The stream as the user gave it, and a new reader of it that shuffles nothing. It is for the checks."""
         data = self._made(batch_size) if self._by_size else self._data
-        batched = data.batch(batch_size) if self._unbatched else data
+        batched = data.batch(batch_size) if self.unbatched else data
         return data, Reader(batched, reopen=self._reopen, shuffle=False, class_weight=self._class_weight)
+
+    def read_size(self, batch_size: int) -> int:
+        """The rows in each batch of `in_order`."""
+        return batch_size if self._by_size or self.unbatched else self.own_batch_size
 
     def batches(self, batch_size: int) -> Iterator[Batch]:
         as_they_come = self._by_size or self.fixed_batch_size
@@ -264,7 +268,7 @@ class StreamSource:
     def fit_arguments(self, batch_size: int, steps: int, seed: int, *, vary_order: bool) -> dict[str, Any]:
         if self._by_size:
             data = self._made(batch_size)
-        elif self._unbatched:
+        elif self.unbatched:
             data = self._data.batch(batch_size)
         elif batch_size == self.own_batch_size:
             data = self._data

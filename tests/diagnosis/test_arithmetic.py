@@ -88,6 +88,28 @@ def test_sorted_data_is_shuffled_as_fit_would_and_only_a_small_batch_lacks_posit
     assert [exclusion.batch_size for exclusion in diagnosis.exclusions] == [2]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_batches_without_positives_rule_out_only_the_sizes_at_which_they_are_likely(stream):
+    x, _ = table(2048)
+    y = (np.random.default_rng(0).random((2048, 1)) < 0.05).astype("float32")
+    data = tf.data.Dataset.from_tensor_slices((x, y)).batch(32) if stream else (x, y)
+    diagnosis = diagnose(lambda: (net(per_positive, units=1), data), space={"batch_size": [32, 128, 512]})
+    assert [(finding.code, finding.curable) for finding in diagnosis.findings] == [("division_by_zero", True)]
+    assert [exclusion.batch_size for exclusion in diagnosis.exclusions] == [32, 128]
+
+
+def test_a_step_that_raises_on_a_last_batch_of_one_rules_out_the_sizes_that_leave_one():
+    x, y = table(257)
+
+    def squeezing(y, p):
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(tf.squeeze(y), tf.int32), p)
+
+    diagnosis = diagnose(lambda: (net(squeezing), (x, y[:, None])), opens_sweep=False)
+    assert [(finding.code, finding.curable) for finding in diagnosis.findings] == [("step_raises", True)]
+    assert {8, 32, 128} < {exclusion.batch_size for exclusion in diagnosis.exclusions}
+    assert "Compared XLA" in diagnosis.coverage
+
+
 def test_a_fault_in_every_row_names_none():
     finding = only(regression(lambda y, p: ops.log(-ops.square(p))), "log_of_zero")
     assert finding.rows == () and "every row" in finding.message

@@ -263,3 +263,69 @@ def test_diagnosing_leaves_the_data_and_the_weights_unchanged(form):
     assert not trainer.diagnose(Diagnose(seconds=600)).curable
     assert before == [array.tobytes() for array in (x, y, *(variable.numpy() for variable in variables))]
     assert trainer.built.source.position(8) == position
+
+
+def two_outputs(losses, *, activations=(None, None), units=(1, 1)):
+    given = keras.Input((4,))
+    model = keras.Model(given, [layers.Dense(n, a)(given) for n, a in zip(units, activations, strict=True)])
+    model.compile("sgd", losses)
+    return model
+
+
+def test_a_pointer_over_sequences_of_varying_length_has_no_label_out_of_range():
+    x = [np.random.default_rng(n).normal(size=(32, 6 + n % 3, 4)).astype("float32") for n in range(4)]
+    spec = (tf.TensorSpec([None, None, 4]), tf.TensorSpec([None], tf.int64))
+
+    def build():
+        given = keras.Input((None, 4))
+        model = keras.Model(given, ops.squeeze(layers.Dense(1)(given), -1))
+        model.compile("sgd", LOGITS)
+        return model, tf.data.Dataset.from_generator(
+            lambda: ((s, s[..., 0].argmax(1)) for s in x), output_signature=spec
+        )
+
+    assert diagnose(build).findings == ()
+
+
+def test_each_of_two_outputs_with_the_same_loss_is_checked():
+    x, _ = table()
+    y = (x[:, :1] > 0).astype("float32")
+    losses = ["binary_crossentropy"] * 2
+    only(lambda: (two_outputs(losses, activations=["sigmoid"] * 2), (x, [255 * y, y])), "label_out_of_range")
+    only(lambda: (two_outputs(losses, activations=[None, "sigmoid"]), (x, [y, y])), "logits_as_probabilities")
+
+
+def test_label_smoothing_does_not_hide_an_empty_row_nor_make_a_uniform_one_empty():
+    x, y = table()
+    targets = np.eye(3, dtype="float32")[y]
+    targets[17], targets[40] = 0, 1 / 3
+    loss = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1)
+    assert only(lambda: (net(loss), (x, targets)), "empty_one_hot").rows == (17,)
+
+
+def test_masked_nan_is_not_blamed_for_another_fault():
+    x, y = table()
+    gaps = np.where(np.arange(256)[:, None] % 5, x[:, :1], np.nan)
+
+    def masked(y, p):
+        return ops.square(ops.where(ops.isnan(y), p, y) - p)
+
+    only(lambda: (net(lambda y, p: ops.sqrt(masked(y, p)), units=1), (x, gaps)), "sqrt_at_zero")
+    only(lambda: (two_outputs([LOGITS, masked], units=(3, 1)), (x, [y + 1, gaps])), "label_out_of_range")
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_record_that_cannot_be_reached_alone_lies_in_the_batch_that_is_named(zipped):
+    x, y = table()
+    lines = [",".join(map(str, row)) for row in x]
+    lines[170] = "0.5,oops,1,2"
+    text, labels = map(tf.data.Dataset.from_tensor_slices, (lines, y))
+
+    def decode(line):
+        return tf.stack(tf.io.decode_csv(line, [0.0] * 4), -1)
+
+    data = tf.data.Dataset.zip((text.map(decode).batch(64), labels.batch(64)))
+    if not zipped:
+        data = tf.data.Dataset.zip((text, labels)).batch(64).map(lambda line, label: (decode(line), label))
+    finding = only(lambda: (net(), data), "unreadable_record", space={"batch_size": [8, 16]})
+    assert finding.rows == tuple(range(128, 192))

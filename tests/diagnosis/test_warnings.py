@@ -54,6 +54,18 @@ def test_a_last_batch_of_one_under_batch_norm_rules_out_every_size_that_leaves_o
     assert [e.batch_size for e in diagnosis.exclusions] == [size for size in range(1, 97) if 97 % size <= 1]
 
 
+def test_batch_norm_in_a_head_is_checked_behind_a_backbone_that_runs_at_inference():
+    def build():
+        given = keras.Input((4,))
+        backbone = keras.Sequential([layers.BatchNormalization(epsilon=1e-12) for _ in range(8)])
+        head = layers.BatchNormalization(name="head")(backbone(given, training=False), training=True)
+        model = keras.Model(given, layers.Dense(3)(head))
+        model.compile("sgd", LOGITS)
+        return model, table(257)
+
+    assert only(build, "batch_norm_single_row", curable=True).layer == "head"
+
+
 def test_batch_norm_at_harmless_sizes_is_no_finding_and_over_a_map_rules_nothing_out():
     flat = diagnose(normalized(102))
     assert not flat.findings and [exclusion.batch_size for exclusion in flat.exclusions] == [1, 101]

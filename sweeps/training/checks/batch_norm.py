@@ -28,6 +28,11 @@ def starved_layers(control: Control) -> list[str]:
     piece = max((taken.piece for taken in control.passed), key=len, default=None)
     if not layers or piece is None:
         return []
+    # A layer that is called with `training=False` divides by its moving variance, which must not be zeroed.
+    step.restore()
+    before = [layer.moving_variance.numpy() for layer in layers]
+    step.run(piece.batch, mode=control.plain_mode)
+    layers = [layer for layer, old in zip(layers, before, strict=True) if (layer.moving_variance.numpy() != old).any()]
 
     def varies(tried: Piece) -> list[bool] | None:
         for layer in layers:

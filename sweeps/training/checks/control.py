@@ -1,5 +1,6 @@
 """The control run at rate 0, and the narrowing of a failed step down to the rows responsible."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ MAX_FAILED_STEPS = 64
 KEPT_STEPS, KEPT_BYTES = 1024, 8 * 2**20
 # A smaller batch size than the control's is tried for this many steps.
 SMALL_STEPS = 128
+# A batch size cures a failure of whole batches if that leaves each step this chance of it, or less.
+CURED_CHANCE = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -128,6 +131,24 @@ class Control:
         # A row that fails in one place only has merely displaced what the sound batch relied on: its one positive.
         found = culprits(range(len(piece)), fails_among_sound)
         return [int(piece.rows[place]) for place in found if fails_among_sound([place], shift=1)]
+
+    def failing_up_to(self, failed: Sequence[Taken], largest: int) -> int | None:
+        """The size up to which whole batches fail as these did; None unless batches of `largest` rows do not.
+
+        Such a batch lacks something, as positives, and one of k times its size must lack that k times over.
+        """
+        size = max(len(taken.piece) for taken in failed)
+        share = (len(failed) + 1) / (self.steps + 2)
+        limit = math.ceil(size * math.log(CURED_CHANCE) / math.log(share)) if share < 1 else largest
+        if max(limit, size) >= largest:
+            return None
+        in_order = sorted((*self.passed, *failed), key=lambda taken: taken.seed)
+        alike = [taken.piece for taken in in_order if taken.piece.shapes == failed[0].piece.shapes]
+        pool = Piece(batches.join([one.batch for one in alike]), np.concatenate([one.rows for one in alike]))
+        larger = (piece for piece in pool.split(largest) if len(piece) == min(largest, len(pool)))
+        return (
+            None if any(self.step.run(one.batch, mode=self.plain_mode).failed for one in larger) else max(limit, size)
+        )
 
     def cured_by_init(self, failed: Sequence[Taken], scales: Sequence[float]) -> float | None:
         """The first of these init scales at which every one of the failed steps passes."""

@@ -161,16 +161,22 @@ class Examination:
         failed = [taken for taken in control.failed if known.isdisjoint(taken.piece.rows.tolist())]
         swept = self._config.space.init_scale or DEFAULT_INIT_SCALES
         smaller = sorted({scale for scale in (DEFAULT_INIT_SCALES.low, swept.low) if scale < 1}, reverse=True)
+        shortest = {size: min(size, (self._rows or 0) % size or size) for size in self._sizes}  # of an epoch's batches
         explained = explain_failures(
-            control, failed, init_scales=smaller, extreme=self._values.extreme_rows, deadline=self._deadline(1.0)
+            control,
+            failed,
+            init_scales=smaller,
+            largest_size=max(shortest.values()),
+            extreme=self._values.extreme_rows,
+            deadline=self._deadline(1.0),
         )
         for one in explained:
             self._findings.append(one.finding)
             if one.failing_size == 1:
-                self._exclusions += batch_norm.single_row_exclusions(self._rows, "the step is not finite at any rate")
+                self._exclusions += batch_norm.single_row_exclusions(self._rows, "the step fails at any rate")
             elif one.failing_size:
-                reason = f"a batch of {one.failing_size} rows can be non-finite at any rate"
-                sizes = [s for s in self._sizes if min(s, (self._rows or 0) % s or s) <= one.failing_size]
+                reason = f"a batch of {one.failing_size} rows can fail at any rate"
+                sizes = [size for size in self._sizes if shortest[size] <= one.failing_size]
                 self._exclusions += [Exclusion(batch_size=size, reason=reason, diverges=False) for size in sizes]
         if error := next((taken.reading.error for taken in failed if taken.reading.error and not explained), None):
             if not control.passed and not confirmed:

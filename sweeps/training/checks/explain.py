@@ -36,6 +36,7 @@ def explain_failures(
     failed: Sequence[Taken],
     *,
     init_scales: Sequence[float],
+    largest_size: int,
     extreme: Collection[int],
     deadline: float,
 ) -> list[Explained]:
@@ -54,9 +55,11 @@ def explain_failures(
         steps, finding = [taken for taken, _, _ in members], members[0][1]
         rows = sorted({row for _, _, own in members for row in own})
         size = max(len(taken.piece) for taken in steps)
-        if finding.code == Code.STEP_RAISES and not (rows and control.passed):
-            continue  # no row is to blame, so it is an error in the code and not a finding
         small = not rows and size < control.largest
+        if finding.code == Code.STEP_RAISES and small:
+            finding = replace(finding, remedy="Let the step take a batch of any size, or drop the last batch.")
+        elif finding.code == Code.STEP_RAISES and not (rows and control.passed):
+            continue  # no row is to blame, so it is an error in the code and not a finding
         if not control.passed and len(rows) == sum(len(taken.piece) for taken in steps):
             rows, blame = [], "It happens on every row that was tried."
         elif not control.passed and not rows and control.steps > 1:
@@ -69,6 +72,10 @@ def explain_failures(
         else:
             rows = list(steps[0].piece.rows)
             blame = f"No row causes it alone; it takes a whole batch such as {name_rows(rows)}."
+            alike = [taken for taken in failed if taken.reading.broken == steps[0].reading.broken]
+            if limit := control.failing_up_to(alike, largest_size):
+                small, size = True, limit
+                blame += f" Only batches of over {limit:,} rows are likely to avoid it."
         # A smaller init only postpones the overflow of an extreme value, because weights grow.
         postponed = finding.code == Code.NON_FINITE_STATISTICS or any(row in extreme for row in rows)
         scale = None if small or postponed or steps[0].reading.error else control.cured_by_init(steps, init_scales)

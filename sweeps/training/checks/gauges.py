@@ -42,6 +42,7 @@ class LossCall:
     """One call of a Keras loss on plain tensors."""
 
     loss: keras.losses.Loss
+    name: str  # the loss's, numbered if an earlier call has the same
     targets: Any
     outputs: Any
     weights: Any
@@ -83,7 +84,9 @@ def loss_calls() -> Iterator[list[LossCall]]:
     @wraps(original)
     def noting(loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if tf.is_tensor(y_true) and tf.is_tensor(y_pred) and tf.compat.v1.get_default_graph() is graph:
-            calls.append(LossCall(loss=loss, targets=y_true, outputs=y_pred, weights=sample_weight))
+            earlier = sum(call.loss.name == loss.name for call in calls)
+            name = f"{loss.name} (number {earlier + 1})" if earlier else loss.name
+            calls.append(LossCall(loss=loss, name=name, targets=y_true, outputs=y_pred, weights=sample_weight))
         return original(loss, y_true, y_pred, sample_weight)
 
     keras.losses.Loss.__call__ = noting
@@ -97,10 +100,16 @@ def _size(tensor: Any) -> tf.Tensor:
     return tf.sqrt(tf.reduce_mean(tf.square(tf.cast(tensor, tf.float64))))
 
 
+def empty_rows(targets: Any) -> tf.Tensor:
+    """The one-hot rows that name no class: all zero, or with nothing but label smoothing in them."""
+    targets = tf.cast(targets, tf.float32)
+    return tf.reduce_all(targets == targets[..., :1], axis=-1) & (tf.abs(tf.reduce_sum(targets, axis=-1)) < 0.5)
+
+
 def of_losses(calls: Sequence[LossCall]) -> dict[Gauge, Any]:
     gauges = {}
     for call in calls:
-        name = call.loss.name
+        name = call.name
         if not (call.targets.dtype.is_numeric and call.outputs.dtype.is_floating):
             continue
         if not call.is_entropy:
@@ -137,7 +146,7 @@ def of_graph(ops: Sequence[Any], data: Collection[Any], drawn: Collection[Any], 
                 gauges[Gauge(Kind.INPUT_SIZE, names.layer_of(op) or op.name)] = _size(given)
         if op.type == DENSE_ENTROPY:
             # This operation's gradient is softmax - labels, which is not zero for a row without a label.
-            empty = tf.reduce_all(tf.equal(op.inputs[1], 0), axis=-1, keepdims=True)
+            empty = empty_rows(op.inputs[1])[:, None]
             for use in op.outputs[1].consumers():
                 if use.type == "Mul":
                     gradient = tf.abs(use.outputs[0])

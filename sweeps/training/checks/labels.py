@@ -18,7 +18,7 @@ from stability.faults import LabelFault, label_fault
 from sweeps.training.batches import Batch
 from sweeps.training.checks import graphs
 from sweeps.training.checks.control import Control
-from sweeps.training.checks.gauges import DENSE_ENTROPY, SPARSE_ENTROPY, Kind
+from sweeps.training.checks.gauges import DENSE_ENTROPY, SPARSE_ENTROPY, Gauge, Kind, empty_rows
 from sweeps.training.checks.scan import Confirmed, Flagged
 from sweeps.training.checks.step import Step
 from sweeps.training.checks.walk import CHUNK_BYTES, Piece
@@ -83,8 +83,8 @@ def label_finding(outside: Collection[float], *, lowest: float, classes: int, wh
 class Tap:
     """One place where the step takes labels, and what passed it."""
 
-    def __init__(self, use: Use, compute: Callable[[Batch], Any], classes: int, batch_size: int) -> None:
-        self.use, self.classes, self._compute = use, classes, compute
+    def __init__(self, use: Use, place: str, compute: Callable[[Batch], Any], classes: int, batch_size: int) -> None:
+        self.use, self.place, self.classes, self._compute = use, place, classes, compute
         self.flagged = Flagged(batch_size)
         self.outside: set[float] = set()
         self.lowest, self.highest = math.inf, -math.inf
@@ -116,7 +116,7 @@ class Tap:
 
     def _wrong(self, labels: Any) -> Any:
         if self.use in ROWS_OF_CLASSES:
-            return ~labels.any(axis=-1)
+            return empty_rows(labels).numpy()
         if self.use is Use.BINARY:
             return np.isfinite(labels) & ((labels < -BINARY_TOLERANCE) | (labels > 1 + BINARY_TOLERANCE))
         lowest = -self.classes if self.use is Use.TABLE_INDEX else 0  # Keras counts a negative id from the end
@@ -137,8 +137,8 @@ class Tap:
         return np.array([alone(place).any() for place in range(len(piece))])
 
 
-def _places(step: Step) -> Iterator[tuple[Use, Any, int | None]]:
-    """Each tensor of labels that bears on the loss or the gradients, with its number of classes."""
+def _places(step: Step) -> Iterator[tuple[Use, str, Any, int | None]]:
+    """Each tensor of labels that bears on the loss or the gradients, with what takes it and its number of classes."""
     if (traced := step.traced) is None:
         return
     targets = set(traced.targets)
@@ -147,17 +147,17 @@ def _places(step: Step) -> Iterator[tuple[Use, Any, int | None]]:
         if op.type in (SPARSE_ENTROPY, DENSE_ENTROPY):
             widths = (tensor.shape[-1] for tensor in graphs.carried(op.inputs[0]) if tensor.shape.rank)
             use = Use.CLASS_INDEX if op.type == SPARSE_ENTROPY else Use.ONE_HOT
-            yield use, op.inputs[1], next((width for width in widths if width), None)
+            yield use, op.name, op.inputs[1], next((width for width in widths if width), None)
         elif op.type == "OneHot" and op in learning and targets.intersection(graphs.value_sources(op.inputs[0])):
-            yield Use.MADE_ONE_HOT, op.inputs[0], tf.get_static_value(op.inputs[1])
+            yield Use.MADE_ONE_HOT, op.name, op.inputs[0], tf.get_static_value(op.inputs[1])
         elif op.type == "GatherV2" and _is_table_lookup(op):
-            yield Use.TABLE_INDEX, _given_ids(op.inputs[1]), op.inputs[0].shape[0]
+            yield Use.TABLE_INDEX, op.name, _given_ids(op.inputs[1]), op.inputs[0].shape[0]
     fused = any(op.type == DENSE_ENTROPY for op in traced.ops)
     for call in traced.calls:
         if call.is_binary:
-            yield Use.BINARY, call.targets, 2
+            yield Use.BINARY, call.name, call.targets, 2
         elif call.is_entropy and call.formula.startswith("categorical") and not (fused or call.is_weighted):
-            yield Use.PROBABILITIES, call.targets, call.outputs.shape[-1]
+            yield Use.PROBABILITIES, call.name, call.targets, call.outputs.shape[-1]
 
 
 def _is_table_lookup(op: Any) -> bool:
@@ -175,8 +175,8 @@ def _given_ids(ids: Any) -> Any:
 class LabelScan:
     def __init__(self, step: Step, batch_size: int) -> None:
         self._taps = [
-            Tap(use, compute, int(classes), batch_size)
-            for use, tensor, classes in _places(step)
+            Tap(use, place, compute, int(classes), batch_size)
+            for use, place, tensor, classes in _places(step)
             if classes and step.traced and (compute := graphs.from_data(tensor, step.traced.inputs))
         ]
 
@@ -198,7 +198,7 @@ class LabelScan:
             elif tap.use is Use.PROBABILITIES:
                 evidence = "Such a target adds nothing to the loss, so the model does not learn from it."
                 found.append((tap, replace(_empty_finding(tap), evidence=evidence, curable=True)))
-            elif tap.use is Use.CLASS_INDEX or (tap.use is Use.MADE_ONE_HOT and (empty or _miscounted(tap))):
+            elif _breaks_a_step(control, tap) or (tap.use is Use.MADE_ONE_HOT and (empty or _miscounted(tap))):
                 where = f", in {tap.flagged},"
                 found.append((tap, label_finding(tap.outside, lowest=tap.lowest, classes=tap.classes, where=where)))
         confirmed: dict[str, Confirmed] = {}
@@ -214,7 +214,13 @@ class LabelScan:
 def _acts(control: Control, tap: Tap, kind: Kind) -> bool:
     """Whether the flagged labels have any effect: a mask or a weight of zero may take them out."""
     readings = (control.try_row(*witness).reading for witness in tap.flagged.witnesses)
-    return any(value > 0 for reading in readings for gauge, value in reading.gauges.items() if gauge.kind is kind)
+    return any(reading.gauges.get(Gauge(kind, tap.place), 0) > 0 for reading in readings)
+
+
+def _breaks_a_step(control: Control, tap: Tap) -> bool:
+    """Where the number of classes varies from batch to batch, the graph's shapes can mislead, and a step cannot."""
+    witnesses = tap.flagged.witnesses if tap.use is Use.CLASS_INDEX else []
+    return any(control.try_row(*w).reading.failed for w in witnesses)
 
 
 def _miscounted(tap: Tap) -> bool:

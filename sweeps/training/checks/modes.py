@@ -49,9 +49,10 @@ def compare_modes(control: Control, *, steps: int, seconds: float) -> Comparison
     if control.mode == "eager" or not chosen:
         return Comparison()
     if other == "xla":
-        chosen = [t for t in chosen if (len(t.piece), t.piece.shapes) == (len(chosen[0].piece), chosen[0].piece.shapes)]
+        usual = (control.passed or chosen)[0].piece
+        chosen = [t for t in chosen if (len(t.piece), t.piece.shapes) == (len(usual), usual.shapes)]
         supported = all(layer.supports_jit for layer in internals.all_layers(control.step.model))
-        if not supported or control.step.run(chosen[0].piece.batch, mode=other).error:
+        if not supported or control.step.run(usual.batch, mode=other).error:
             return Comparison(coverage="XLA cannot compile this model, so it was not compared with graph mode.")
     sides = MODE_NAMES[control.mode], MODE_NAMES[other]
     count, difference = _first_difference(control.step, chosen, other, None, seconds)

@@ -52,9 +52,7 @@ def unscaled(control: Control) -> Iterator[Finding]:
 def mixed_up(control: Control) -> Iterator[Finding]:
     traced = control.step.traced
     # These losses divide the outputs by their sum, so any positive ones will do.
-    normalizing = {
-        call.loss.name for call in (traced.calls if traced else ()) if call.formula.startswith("categorical")
-    }
+    normalizing = {call.name for call in (traced.calls if traced else ()) if call.formula.startswith("categorical")}
     for (kind, place), values in control.gauges.items():
         if kind is not Kind.LOWEST_PROBABILITY:
             continue

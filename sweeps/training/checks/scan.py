@@ -9,7 +9,9 @@ import numpy as np
 from stability.diagnosis import Code, Finding, kept_rows, name_rows
 from sweeps.training import batches
 from sweeps.training.batches import Batch
-from sweeps.training.checks.control import Control
+from sweeps.training.checks.causes import cause_of
+from sweeps.training.checks.control import Control, Taken
+from sweeps.training.checks.origin import find_origin
 from sweeps.training.checks.walk import Piece
 
 # Flagged rows are listed up to this many, and only counted beyond it.
@@ -72,8 +74,8 @@ def _row_peaks(array: Any) -> Any:
 class ArrayScan:
     """Scans one of the batch's arrays."""
 
-    def __init__(self, name: str, sample: Sequence[Any], batch_size: int, *, largest: float) -> None:
-        self.name = name
+    def __init__(self, name: str, index: int, sample: Sequence[Any], batch_size: int, *, largest: float) -> None:
+        self.name, self._index = name, index
         peaks = np.concatenate([_row_peaks(array) for array in sample])
         peaks = peaks[np.isfinite(peaks) & (peaks > 0)]
         self._usual = float(np.median(peaks)) if len(peaks) else 1.0
@@ -81,7 +83,8 @@ class ArrayScan:
         self._broken, self.extreme = Flagged(batch_size), Flagged(batch_size)
         self._first, self._peak = "", 0.0
 
-    def add(self, piece: Piece, array: Any) -> None:
+    def add(self, piece: Piece) -> None:
+        array = batches.leaves(piece.batch)[self._index]
         peaks = _row_peaks(array)
         if (peaks <= self._limit).all():
             return
@@ -95,9 +98,18 @@ class ArrayScan:
         self.extreme.add(piece, (peaks > self._limit) & ~broken)
         self._peak = max(self._peak, float(peaks[~broken].max(initial=0)))
 
+    def _to_blame(self, control: Control, taken: Taken) -> bool:
+        """Whether the step failed because of this array's NaN or Inf, and not of something else in its batch."""
+        if taken.reading.error:
+            arrays = batches.leaves(taken.piece.batch)
+            arrays[self._index] = np.nan_to_num(arrays[self._index], posinf=0, neginf=0)
+            return not control.step.run(batches.packed(arrays, like=taken.piece.batch), mode=taken.mode).error
+        origin = find_origin(control.step, taken) if taken.reading.failed else None
+        return taken.reading.failed and not (origin and origin.op.type != "Placeholder" and cause_of(origin))
+
     def findings(self, control: Control) -> Iterator[Confirmed]:
         """A value counts only if it harms a step: a loss may mask NaN targets, and a layer may impute or clip."""
-        if any(control.try_row(*witness).reading.failed for witness in self._broken.witnesses):
+        if any(self._to_blame(control, control.try_row(*witness)) for witness in self._broken.witnesses):
             finding = Finding(
                 code=Code.NON_FINITE_INPUT if self.name.startswith("x") else Code.NON_FINITE_TARGET,
                 message=f"`{self.name}` holds NaN or Inf in {self._broken}.",
@@ -131,20 +143,19 @@ class ValueScan:
     def __init__(self, sample: Sequence[Batch], batch_size: int, *, largest: float) -> None:
         names = [name for part, role in zip(sample[0], ROLES, strict=False) for name in leaf_names(part, role)]
         arrays = zip(*(batches.leaves(batch) for batch in sample), strict=True)
-        self._scans = {
-            index: ArrayScan(name, own, batch_size, largest=largest)
+        self._scans = [
+            ArrayScan(name, index, own, batch_size, largest=largest)
             for index, (name, own) in enumerate(zip(names, arrays, strict=True))
             if own[0].dtype.kind in "fiu"
-        }
+        ]
 
     def add(self, piece: Piece) -> None:
-        arrays = batches.leaves(piece.batch)
-        for index, scan in self._scans.items():
-            scan.add(piece, arrays[index])
+        for scan in self._scans:
+            scan.add(piece)
 
     @property
     def extreme_rows(self) -> set[int]:
-        return {row for scan in self._scans.values() for row in scan.extreme.rows}
+        return {row for scan in self._scans for row in scan.extreme.rows}
 
     def findings(self, control: Control) -> list[Confirmed]:
-        return [confirmed for scan in self._scans.values() for confirmed in scan.findings(control)]
+        return [confirmed for scan in self._scans for confirmed in scan.findings(control)]

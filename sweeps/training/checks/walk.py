@@ -85,7 +85,8 @@ class StreamWalk:
 
     def __init__(self, source: StreamSource, batch_size: int, *, opens_sweep: bool) -> None:
         self._data, self._reader = source.in_order(batch_size)
-        self._batch_size = batch_size
+        self._unbatched = source.unbatched
+        self._batch_size = source.read_size(batch_size)
         self._error: Exception | None = None
         self.seen = 0
         self.ended = False
@@ -155,8 +156,9 @@ class StreamWalk:
         """The failing records, found by reading them one at a time."""
         if not isinstance(self._data, tf.data.Dataset):
             return []
-        records = before_batching(self._data)
-        iterator = iter((self._data if records is None else records).skip(self.seen))
+        if (records := self._data if self._unbatched else before_batching(self._data)) is None:
+            return []
+        iterator = iter(records.skip(self.seen))
         reach = self.seen + (self.limit or math.inf) * self._batch_size
         failed: list[int] = []
         for row in itertools.count(self.seen):
