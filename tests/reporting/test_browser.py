@@ -69,7 +69,8 @@ def test_a_colleague_opens_the_run_filters_its_children_and_reads_the_report(pag
         try:
             addresses = strict_json(ui.stdout.readline())
             servers = psutil.Process(ui.pid).children(recursive=True)
-            listening = {c.laddr.ip for p in servers for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
+            pids, sockets = {server.pid for server in servers}, psutil.net_connections()
+            listening = {c.laddr.ip for c in sockets if c.pid in pids and c.status == psutil.CONN_LISTEN}
             assert listening == {"127.0.0.1"}
 
             page.goto(addresses["url"])
