@@ -49,11 +49,13 @@ class Profile:
     inert: dict[str, str] = field(default_factory=dict)  # settings that cannot take effect, and why
     notes: tuple[str, ...] = ()
     hardware: str = "CPU"
+    weight_shapes: tuple[tuple[int, ...], ...] = ()  # of `model.weights`; empty where they were not recorded
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Profile":
         scaled = tuple(ScaledWeight(**{**weight, "shape": tuple(weight["shape"])}) for weight in stored["scaled"])
         typed: dict[str, Any] = {"own": Settings(**stored["own"]), "scaled": scaled, "notes": tuple(stored["notes"])}
+        typed["weight_shapes"] = tuple(map(tuple, stored.get("weight_shapes", ())))
         return cls(**(stored | typed))
 
 

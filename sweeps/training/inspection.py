@@ -70,6 +70,7 @@ def inspect_trainer(trainer: "KerasTrainer", workers: int) -> Profile:
         inert=inert,
         notes=tuple(note for note in notes if note),
         hardware=gpus[0] if gpus else "CPU",
+        weight_shapes=tuple(tuple(weight.shape) for weight in model.weights),
     )
 
 
