@@ -9,12 +9,13 @@ import numpy as np
 
 from stability import pockets
 from stability.calibration import Calibration
-from stability.crashes import highest_survivor, measured_space
-from stability.edge import FLOOR, POCKET, Basis, Posterior
+from stability.ceiling import Ceiling
+from stability.edge import FLOOR, POCKET, TRENDS, Basis, Posterior, link
+from stability.evidence import UNSUPPORTED_RATE, Evidence
 from stability.exclusion import Exclusion, failing_batch_sizes
 from stability.inference import EdgeFitter
 from stability.observation import Observation
-from stability.outcome import LEARNED_GAIN, Outcome
+from stability.outcome import Outcome
 from stability.progress import Progress
 from stability.space import ROUNDING, Floats, Settings, Space, show
 
@@ -27,6 +28,10 @@ BAND = 0.9
 MIN_CALIBRATION_BURSTS = 20
 # Every draw's risk is computed for this many bursts at a time, to bound memory.
 GROUP = 1000
+# In natural logs of the rate, how far a real edge strays from its linear trend.
+TREND_WIDTH = 0.7
+# A limit whose mean risk is too high is lowered by this factor, at most so many times.
+LOWERING, MAX_LOWERINGS = 0.8, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +55,7 @@ class Verdict:
     edge: Edge | None = None
     max_safe_learning_rate: float | None = None
     too_slow: bool = False
+    measured: bool = True  # False outside what was swept, which is neither safe nor known to be unsafe
 
     @property
     def edge_learning_rate(self) -> float | None:
@@ -67,7 +73,9 @@ class Boundary:
     progress: Progress | None = None
     calibration: Calibration | None = None
     exclusions: tuple[Exclusion, ...] = ()
-    measured: Space | None = None  # the part of the space in which bursts ran, if they only crashed in the rest
+    measured: Space | None = None  # the part of the space in which bursts ran, which only stored fits have
+    evidence: Evidence | None = None
+    ceilings: tuple[Ceiling, ...] = ()
 
     @classmethod
     def fit(
@@ -84,26 +92,33 @@ class Boundary:
         if not measured:
             raise ValueError("A boundary needs at least one burst that did not end in an error.")
         used = [o for o in measured if o.settings.batch_size not in excluded] or measured
-        allowed = [o for o in observations if o.settings.batch_size not in excluded]
-        ran = measured_space(space, allowed)
         fitter = EdgeFitter(space, seed=seed)
         posterior = fitter.fit(used)
         diverged = np.array([o.outcome.diverged for o in used], dtype=float)
-        groups = ([o.settings for o in used[start : start + GROUP]] for start in range(0, len(used), GROUP))
-        risks = np.concatenate([posterior.risks(group).mean(axis=0) for group in groups])
+        risks = _mean_risks(posterior, [o.settings for o in used])
         both_sides, calibration = 0 < diverged.sum() < len(used), None
         if len(used) >= MIN_CALIBRATION_BURSTS and both_sides:
             calibration = Calibration.of(fitter.held_out_risks(used), diverged)
+        survived = (o.settings.learning_rate for o in used if not o.outcome.diverged)
         return cls(
             posterior=posterior,
             bursts=len(used),
             diverged=int(diverged.sum()),
-            highest_survivor=highest_survivor([o for o in allowed if not (ran and ran.outside(o.settings))]),
+            highest_survivor=max(survived, default=None),
             progress=Progress.fit(space, used, risks, posterior.weights.mean(axis=0) if both_sides else None),
             calibration=calibration,
-            measured=ran,
             exclusions=tuple(excluded[size] for size in sorted(excluded)),
-        )
+        ).with_evidence(observations)
+
+    def with_evidence(self, observations: Sequence[Observation]) -> "Boundary":
+        """The boundary, held to what the bursts that it was fitted to allow."""
+        excluded = {exclusion.batch_size for exclusion in self.exclusions}
+        if not (allowed := [o for o in observations if o.settings.batch_size not in excluded]):
+            return self
+        settings = [o.settings for o in allowed]
+        trend = Basis(self.space)(settings)[:, :TRENDS] @ self.posterior.weights[:, :TRENDS].mean(axis=0)
+        stiff = link((np.log([one.learning_rate for one in settings]) - trend) / TREND_WIDTH)
+        return replace(self, evidence=Evidence.of(self.space, allowed, _mean_risks(self.posterior, settings), stiff))
 
     @property
     def space(self) -> Space:
@@ -140,7 +155,7 @@ class Boundary:
 
     def edge(self, settings: Settings) -> Edge | None:
         """The edge in the slice of `settings`. None unless the sweep found one inside its range of rates."""
-        if not self.has_edge or not self._covers(settings):
+        if not self.has_edge or not self.covers(settings):
             return None
         rates = self.space.learning_rate
         low, high = math.log(rates.low), math.log(rates.high)
@@ -157,26 +172,50 @@ class Boundary:
 
     def max_safe_rates(self, slices: Sequence[Settings], *, risk: float = DEFAULT_RISK) -> list[float | None]:
         """The highest safe rate in the slice of each settings; None where no swept rate is safe."""
+        rates = self.space.learning_rate
+        return [
+            min(limit, rates.high) if limit >= rates.low * (1 - ROUNDING) and self.covers(settings) else None
+            for (limit, _), settings in zip(self._limits(slices, risk), slices, strict=True)
+        ]
+
+    def _limits(self, slices: Sequence[Settings], risk: float) -> list[tuple[float, str]]:
+        """Each slice's limit, with its reason if something other than the fitted edge sets it."""
         if not 0 < risk < 1:
             raise ValueError(f"The risk must lie between 0 and 1, such as 0.05; got {risk}.")
         draws = self.posterior.log_rates_at(risk, slices)
-        limits = np.quantile(draws, 1 - CONFIDENCE, axis=0, method="lower")
-        rates = self.space.learning_rate
-        highest = np.minimum(np.exp(limits), min(rates.high, self.highest_survivor or 0.0))
-        return [
-            float(rate) if rates.contains(rate) and self._covers(settings) else None
-            for rate, settings in zip(highest, slices, strict=True)
-        ]
+        fitted = np.exp(np.quantile(draws, 1 - CONFIDENCE, axis=0, method="lower"))
+        fitted = np.minimum(fitted, min(self.space.learning_rate.high, self.highest_survivor or 0.0))
+        if self.evidence is None:
+            limits = [(limit, "") for limit in fitted.tolist()]
+        else:
+            fitted = self._within_mean_risk(slices, fitted, risk)
+            limits = [min((a, ""), b) for a, b in zip(fitted.tolist(), self.evidence.caps(slices), strict=True)]
+        of_bursts = np.array([limit for limit, _ in limits])
+        for ceiling in self.ceilings:
+            limits = [b if b[0] < a[0] else a for a, b in zip(limits, ceiling.caps(slices, of_bursts), strict=True)]
+        return limits
+
+    def _within_mean_risk(self, slices: Sequence[Settings], limits: Floats, risk: float) -> Floats:
+        """A few draws of a high risk can lift the mean over the 95% bound. It must keep to the limit too."""
+        limits, over = limits.copy(), np.flatnonzero(limits > 0)
+        for _ in range(MAX_LOWERINGS):
+            at_limits = [replace(slices[index], learning_rate=limits[index]) for index in over.tolist()]
+            if not len(over) or not len(over := over[_mean_risks(self.posterior, at_limits) > risk]):
+                return limits
+            limits[over] *= LOWERING
+        limits[over] = 0.0
+        return limits
 
     def check(self, settings: Settings, *, risk: float = DEFAULT_RISK) -> Verdict:
-        """Safe means inside the swept ranges, with the risk's 95% upper bound at most `risk`."""
+        """Safe means inside the swept ranges, with the risk's 95% upper bound at most `risk`, and no run against it."""
         (limit,) = self.max_safe_rates([settings], risk=risk)
         unknown = Verdict(
             settings=settings, safe=False, reason="", edge=self.edge(settings), max_safe_learning_rate=limit
         )
         if outside := self.space.outside(settings):
             parts = [f"{n} {show(getattr(settings, n))} (swept: {getattr(self.space, n)})" for n in outside]
-            return replace(unknown, reason=f"Outside what was swept: {'; '.join(parts)}.")
+            reason = f"Outside what was swept: {'; '.join(parts)}. Only what was measured is called safe."
+            return replace(unknown, reason=reason, measured=False)
         if self.measured and (outside := self.measured.outside(settings)):
             return replace(unknown, reason=f"Every burst with such a value of {' and '.join(outside)} crashed.")
         if exclusion := self.exclusion(settings.batch_size):
@@ -184,14 +223,35 @@ class Boundary:
             return replace(unknown, reason=reason, risk=1.0 if exclusion.diverges else None)
 
         draws = self.posterior.risks([settings])[:, 0]
-        mean, bound = float(draws.mean()), float(np.quantile(draws, CONFIDENCE, method="higher"))
-        safe = limit is not None and settings.learning_rate <= limit * (1 + ROUNDING)
+        mean = float(draws.mean())
+        bound = max(float(np.quantile(draws, CONFIDENCE, method="higher")), mean)
+        if limit is not None and settings.learning_rate <= limit * (1 + ROUNDING) and mean <= risk * (1 + ROUNDING):
+            safe, against = True, ""
+        else:
+            safe, against = False, self._against(settings, risk)
         reason = f"The risk is {mean:.1%}, and at most {bound:.1%} with 95% confidence; the limit is {risk * 100:g}%."
         if not safe and bound <= risk:
-            reason = "No burst survived at a rate this high, or bursts crashed from here up."
-        expected_gain = self.progress.likely_gains([settings])[0] if self.progress else 0.0
-        too_slow = bool(mean < 0.5 and expected_gain < LEARNED_GAIN)
-        return replace(unknown, safe=safe, reason=reason, risk=mean, risk_upper_bound=bound, too_slow=too_slow)
+            # The fit's low risk is contradicted, so it is not quoted.
+            return replace(unknown, reason=against or "No burst survived at a rate this high.")
+        learns = self.progress and self.progress.likely_gains([settings])[0] >= self.progress.learned_gain
+        return replace(
+            unknown,
+            safe=safe,
+            reason=f"{reason} {against}".strip(),
+            risk=mean,
+            risk_upper_bound=bound,
+            too_slow=bool(mean < 0.5 and not learns),
+        )
+
+    def _against(self, settings: Settings, risk: float) -> str:
+        """What speaks against settings besides the fitted edge; empty if nothing does."""
+        ((limit, _),) = replace(self, ceilings=())._limits([settings], risk)
+        caps = [cap for ceiling in self.ceilings for cap in ceiling.caps([settings], np.array([limit]))]
+        caps = [cap for cap in caps if cap[0] < limit or not cap[0]]
+        for cap, reason in [*caps, *(self.evidence.caps([settings]) if self.evidence else ())]:
+            if settings.learning_rate > cap * (1 + ROUNDING) and (reason != UNSUPPORTED_RATE or cap <= limit):
+                return reason
+        return ""
 
     def rate_free_failures(self) -> str | None:
         """Where bursts seem to fail whatever the rate, which contradicts a single edge; None if nowhere."""
@@ -206,7 +266,8 @@ class Boundary:
             return None
         return f"Some bursts failed far below the edge, probably {where}. A lower rate does not cure that."
 
-    def _covers(self, settings: Settings) -> bool:
+    def covers(self, settings: Settings) -> bool:
+        """Whether the slice of `settings` was swept, and its batch size is not ruled out."""
         return not set((self.measured or self.space).outside(settings)) - {"learning_rate"} and not self.exclusion(
             settings.batch_size
         )
@@ -216,6 +277,8 @@ class Boundary:
         return {
             "space": asdict(self.space),
             "measured": asdict(self.measured) if self.measured else None,
+            "evidence": self.evidence.to_dict() if self.evidence else None,
+            "ceilings": [asdict(ceiling) for ceiling in self.ceilings],
             "bursts": self.bursts,
             "diverged": self.diverged,
             "highest_survivor": self.highest_survivor,
@@ -238,6 +301,8 @@ class Boundary:
         return cls(
             posterior=Posterior(space=space, weights=weights, shapes=shapes),
             measured=Space.from_dict(stored["measured"]) if stored.get("measured") else None,
+            evidence=Evidence.from_dict(space, stored["evidence"]) if stored.get("evidence") else None,
+            ceilings=tuple(Ceiling.from_dict(ceiling) for ceiling in stored.get("ceilings", ())),
             bursts=stored["bursts"],
             diverged=stored["diverged"],
             highest_survivor=stored["highest_survivor"],
@@ -245,3 +310,8 @@ class Boundary:
             calibration=Calibration.from_dict(stored["calibration"]) if stored["calibration"] else None,
             exclusions=tuple(Exclusion(**exclusion) for exclusion in stored["exclusions"]),
         )
+
+
+def _mean_risks(posterior: Posterior, settings: Sequence[Settings]) -> Floats:
+    groups = (settings[start : start + GROUP] for start in range(0, len(settings), GROUP))
+    return np.concatenate([posterior.risks(group).mean(axis=0) for group in groups])

@@ -12,6 +12,7 @@ from stability.space import Axis
 RATE_LIMITS = Axis.between(1e-24, 1e9)
 # The first rates lie a decade apart; a walk that finds nothing lengthens its stride up to MAX_STRIDE.
 STRIDE, MAX_STRIDE = 10.0, 1e4
+FIRST_POWERS = (0, 2, 1, -1)
 # The search takes over once the edge is known within this factor.
 TIGHT = 3.5
 # Bracketing looks this far below the edge, so that the swept range holds every rate worth using.
@@ -32,7 +33,7 @@ def next_rates(observations: Sequence[Observation], *, start: float, allowed: Ax
     axis = allowed or RATE_LIMITS
     tried = sorted({observation.settings.learning_rate for observation in observations})
     if not tried:
-        wanted = [start * STRIDE**power for power in (0, 2, 1, -1)]
+        wanted = [start * STRIDE**power for power in FIRST_POWERS]
         if allowed:
             wanted = [axis.low, axis.high, math.sqrt(axis.low * axis.high)]
     else:
@@ -50,21 +51,25 @@ def rate_range(observations: Sequence[Observation]) -> Axis:
 
 
 def _sides(observations: Sequence[Observation]) -> tuple[float | None, list[float]]:
-    """The highest rate that learned (else that survived), and the rates above it that diverged."""
+    """The highest rate that learned (else that survived), and the rates above it that diverged or crashed."""
 
     def rates(*outcomes: Outcome) -> list[float]:
         return sorted(o.settings.learning_rate for o in observations if o.outcome in outcomes)
 
     survivor = max(rates(Outcome.STABLE) or rates(Outcome.SLOW), default=None)
-    failures = rates(Outcome.NON_FINITE, Outcome.EXPLODED, Outcome.COLLAPSED)
+    # Climbing on through crashes would find nothing that can be used.
+    failures = rates(Outcome.NON_FINITE, Outcome.EXPLODED, Outcome.COLLAPSED, Outcome.ERROR)
     return survivor, [rate for rate in failures if rate > (survivor or 0.0)]
 
 
 def _follow_up(observations: Sequence[Observation], tried: Sequence[float]) -> list[float]:
     survivor, failures = _sides(observations)
     stride = min(max(math.sqrt(tried[-1] / tried[0]) / STRIDE, STRIDE), MAX_STRIDE)
+    if all(observation.outcome is Outcome.ERROR for observation in observations):
+        # If a far lower rate crashes too, the cause lies in the other settings, which the search varies.
+        return [tried[0] / DEPTH] if len(tried) <= len(FIRST_POWERS) else []
     if survivor is None:
-        return [tried[0] / stride, tried[0] / stride**2] if failures else []
+        return [tried[0] / stride, tried[0] / stride**2]
     if not failures:
         return [tried[-1] * stride, tried[-1] * stride**2]
 

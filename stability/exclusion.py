@@ -1,5 +1,6 @@
 """Batch sizes that no learning rate makes safe, which a single edge cannot describe."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,17 +22,25 @@ class Exclusion:
 
 
 def failing_batch_sizes(observations: Sequence[Observation]) -> list[Exclusion]:
-    """Batch sizes that never learned and mostly diverged, or only crashed, while another one learned."""
+    """Batch sizes that never learned and mostly diverged, or only crashed at rates where another one survived."""
     by_size = defaultdict(list)
     for observation in observations:
         by_size[observation.settings.batch_size].append(observation.outcome)
     some_learned = any(Outcome.STABLE in outcomes for outcomes in by_size.values())
+    survived = [o.settings.learning_rate for o in observations if o.outcome in (Outcome.STABLE, Outcome.SLOW)]
     exclusions = []
     for size, outcomes in sorted(by_size.items()):
         diverged = sum(outcome.diverged for outcome in outcomes)
         if set(outcomes) == {Outcome.ERROR}:
-            exclusions.append(Exclusion(batch_size=size, reason="every burst of it crashed", diverges=False))
+            lowest = min((o for o in observations if o.settings.batch_size == size), key=_rate)
+            if len(outcomes) >= MIN_BURSTS and survived and _rate(lowest) <= statistics.median(survived):
+                reason = "every burst of it crashed" + (f" ({lowest.error})" if lowest.error else "")
+                exclusions.append(Exclusion(batch_size=size, reason=reason, diverges=False))
         elif some_learned and Outcome.STABLE not in outcomes and diverged >= max(MIN_BURSTS, len(outcomes) / 2):
             reason = f"it learned at no rate, and {diverged} of its {len(outcomes)} bursts diverged"
             exclusions.append(Exclusion(batch_size=size, reason=reason))
     return exclusions
+
+
+def _rate(observation: Observation) -> float:
+    return observation.settings.learning_rate

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from stability.outcome import LEARNED_GAIN, MOVED_FAR, Outcome, Trace, above, gain, label
+from stability.outcome import LEARNED_GAIN, MOVED_FAR, ROSE_CLEARLY, Outcome, Trace, above, gain, label, unlearned
 from stability.space import OFF_DISTANCE, Floats, Settings
 
 # The best rate of a slice is read from this many of the most similar bursts that learned.
@@ -16,6 +16,17 @@ NEIGHBOURS = 8
 ALIKE = 0.3
 # A gain that noise cannot turn into none.
 CLEAR_GAIN = 0.25
+# Where targets are noisy, no model gets a tenth below a constant. Then a burst has learned if it gains this share of
+# what the best one does, and this many standard errors. The constant itself may be off by up to LEAST_GAIN.
+BEST_SHARE, GAIN_NOISES, LEAST_GAIN = 0.25, 3.0, 0.005
+# There it has failed to learn only if it falls short by this many standard errors.
+SHORTFALL_NOISES = 2.0
+# Models that usually start this many times above a constant's loss, as with a rare class, first fall to that loss.
+PLATEAU_FACTOR = 3.0
+# A model that ends this many times above a constant's loss is not resting there.
+RESTING_FACTOR = 2.0
+# Where fewer bursts than this learned, the best so many show at which rates learning lies.
+MIN_EXAMPLES = 3
 # Without a probe, a loss that ends this many times above its start was wrecked, wherever the best rate lies.
 BLIND_ROSE_FACTOR = 2.0
 # Weights that moved by less than this share of their norm were hardly trained, however high the rate looks.
@@ -33,12 +44,21 @@ class Observation:
     constant_loss: float | None = None
     moved: float | None = None  # distance that the weights travelled, over their initial norm
     steps: int | None = None  # how many ran; a non-finite value ends a burst early
+    close_loss: float | None = None  # the final loss as more examples show it, on the scale of `constant_loss`
+    noise: float | None = None  # the standard error of that; without it, only `final_loss` counts
+    error: str | None = None  # the first line of a crash's message
 
     @classmethod
     def of(cls, settings: Settings, trace: Trace | None) -> "Observation":
         """Label a trace; a burst that left none is an error."""
         if trace is None:
             return cls(settings=settings, outcome=Outcome.ERROR)
+        close_loss = noise = None
+        if (probe := trace.probe) is None:
+            noise = trace.tail_noise
+        elif probe.close_gain is not None and probe.gain_noise is not None:
+            close_loss = probe.constant_loss - probe.close_gain * abs(probe.constant_loss)
+            noise = probe.gain_noise * abs(probe.constant_loss)
         return cls(
             settings=settings,
             outcome=label(trace),
@@ -47,6 +67,8 @@ class Observation:
             constant_loss=finite(trace.probe.constant_loss) if trace.probe else None,
             moved=finite(trace.moved),
             steps=len(trace.losses),
+            close_loss=finite(close_loss),
+            noise=finite(noise),
         )
 
 
@@ -66,12 +88,21 @@ def reconcile(
     A burst that did not learn, at a rate above the one that learns best in similar bursts, was not too slow:
     it diverged. So did one whose weights stirred, at a higher rate than most similar bursts learned at.
     A burst that could not measure a constant output's loss is first judged against `constant_loss`, or else
-    against the loss that the sweep's untrained models start from.
+    against the loss that the sweep's untrained models start from. Where even the best bursts gain little over a
+    constant, learning is judged against them and the noise of the measurement.
     """
     peers = observations if among is None else among
-    reference = _untrained_loss(peers) if constant_loss is None else constant_loss
-    judged = [_judge(observation, reference) for observation in observations]
-    learned = [o for o in (_judge(peer, reference) for peer in peers) if o.outcome is Outcome.STABLE]
+    blind = _BlindJudge(peers, constant_loss)
+    peers = [blind(peer) for peer in peers]
+    needed = _needed_gain(peers)
+    # In such sweeps a healthy burst ends near a constant's loss, so that alone is no sign of a collapse.
+    faint = needed < LEARNED_GAIN or _has_plateau(peers)
+    judged = [blind(observation) for observation in observations]
+    if faint:
+        judged, peers = ([_by_noise(observation, needed) for observation in group] for group in (judged, peers))
+    learned = [peer for peer in peers if peer.outcome is Outcome.STABLE]
+    if faint and len(learned) < MIN_EXAMPLES:
+        learned = sorted((peer for peer in peers if _close_gain(peer)), key=_gain, reverse=True)[:MIN_EXAMPLES]
     slow = [index for index, observation in enumerate(judged) if observation.outcome is Outcome.SLOW]
     if not learned or not slow:
         return judged
@@ -80,7 +111,8 @@ def reconcile(
     off = math.log(max(clips, default=1.0)) + OFF_DISTANCE
     slices = np.array([_slice(o.settings, off) for o in learned])
     losses = np.array([math.inf if o.final_loss is None else o.final_loss for o in learned])
-    clear = np.array([_learned_clearly(o) for o in learned])
+    gains = np.array([_gain(o) for o in learned])
+    clear = gains >= CLEAR_GAIN
     rates = np.array([o.settings.learning_rate for o in learned])
     for index in slow:
         own, offsets = observations[index], slices - _slice(judged[index].settings, off)
@@ -89,6 +121,11 @@ def reconcile(
         limits = [math.inf]
         if own.constant_loss is None:
             limits += _best_rate(rates, losses, _nearest(offsets, comparable | (not comparable.any())))
+        elif faint:
+            near, (gained, noise) = _nearest(offsets, np.full(len(rates), True)), _close_gain(own) or (_gain(own), 0.0)
+            usual = float(np.median(gains[near]))
+            if (own.moved or 0.0) > STIRRED and gained + SHORTFALL_NOISES * noise < min(needed, usual):
+                limits.append(np.median(rates[near]))
         else:
             # Its own measurements showed no harm. The less its weights moved, the more it takes to overrule them.
             alike = (offsets[:, 0] <= 0) & (np.abs(offsets[:, 1]) <= ALIKE)
@@ -111,9 +148,53 @@ def _best_rate(rates: Floats, losses: Floats, near: NDArray[np.intp]) -> list[fl
     return [rates[near[np.argmin(losses[near])]]] if len(near) else []
 
 
-def _learned_clearly(observation: Observation) -> bool:
+def _gain(observation: Observation) -> float:
     final, constant = observation.final_loss, observation.constant_loss
-    return final is not None and constant is not None and gain(final, constant) >= CLEAR_GAIN
+    return -math.inf if final is None or constant is None else gain(final, constant)
+
+
+def _close_gain(observation: Observation) -> tuple[float, float] | None:
+    """The gain and its standard error, where both were measured."""
+    loss, constant, noise = observation.close_loss, observation.constant_loss, observation.noise
+    if loss is None or not constant or noise is None or observation.outcome in (Outcome.NON_FINITE, Outcome.EXPLODED):
+        return None
+    return gain(loss, constant), noise / abs(constant)
+
+
+def _needed_gain(peers: Sequence[Observation]) -> float:
+    """The gain that counts as learning in this sweep."""
+    close = [_close_gain(peer) for peer in peers]
+    if not any(close):
+        return LEARNED_GAIN
+    gains = (
+        found[0] - found[1] if found else _gain(peer)
+        for peer, found in zip(peers, close, strict=True)
+        if found or peer.outcome is Outcome.STABLE
+    )
+    return min(max(BEST_SHARE * max(gains), LEAST_GAIN), LEARNED_GAIN)
+
+
+def _has_plateau(peers: Sequence[Observation]) -> bool:
+    if not any(_close_gain(peer) for peer in peers if peer.moved is not None):
+        return False
+    started = [
+        (o.settings.init_scale, o.start_loss, o.constant_loss) for o in peers if o.start_loss and o.constant_loss
+    ]
+    scales, starts, constants = np.array(started, dtype=float).reshape(-1, 3).T
+    return bool(np.median((starts / constants)[scales <= np.median(scales)]) > PLATEAU_FACTOR) if started else False
+
+
+def _by_noise(observation: Observation, needed: float) -> Observation:
+    """STABLE if a closer look shows that it learned. One that rests near a constant's loss is SLOW for a start."""
+    if (close := _close_gain(observation)) is None or (final := observation.close_loss) is None:
+        return observation
+    outcome: Outcome = observation.outcome
+    resting = close[0] > 1 - RESTING_FACTOR and not above(final, observation.start_loss or final, 1 + ROSE_CLEARLY)
+    if close[0] >= min(max(needed, GAIN_NOISES * close[1]), LEARNED_GAIN):
+        outcome = Outcome.STABLE
+    elif resting or outcome is Outcome.STABLE:
+        outcome = Outcome.SLOW
+    return replace(observation, outcome=outcome, final_loss=final)
 
 
 def _slice(settings: Settings, off: float) -> Floats:
@@ -121,24 +202,41 @@ def _slice(settings: Settings, off: float) -> Floats:
     return np.array([math.log(settings.batch_size), math.log(settings.init_scale), clip])
 
 
-def _untrained_loss(observations: Sequence[Observation]) -> float | None:
-    """The usual first loss at the smaller init scales. A large one starts far above a constant output."""
-    started = [(o.settings.init_scale, o.start_loss) for o in observations if o.start_loss is not None]
-    if not started:
-        return None
-    scales, losses = np.array(started).T
-    return float(np.median(losses[scales <= np.median(scales)]))
+class _BlindJudge:
+    """Labels the bursts that have only their training losses, against where the sweep's models start."""
 
+    def __init__(self, peers: Sequence[Observation], constant_loss: float | None) -> None:
+        self._constant_known, self._reference = constant_loss is not None, constant_loss
+        self._start: tuple[float, float] | None = None
+        if started := [(o.settings.init_scale, o.start_loss) for o in peers if o.start_loss is not None]:
+            scales, losses = np.array(started).T
+            usual = losses[scales <= np.median(scales)]  # a large init starts far above a constant output
+            self._reference = float(np.median(usual)) if constant_loss is None else constant_loss
+            self._one_scale = np.ptp(scales) == 0
+            with np.errstate(all="ignore"):
+                self._start = float(usual.mean()), float(usual.std() / math.sqrt(len(usual)))
 
-def _judge(observation: Observation, reference: float | None) -> Observation:
-    final = observation.final_loss
-    if observation.constant_loss is not None or final is None or reference is None:
-        return observation
-    if observation.outcome not in (Outcome.SLOW, Outcome.STABLE):
-        return observation
-    start = reference if observation.start_loss is None else max(observation.start_loss, reference)
-    if gain(final, reference) >= LEARNED_GAIN:
-        outcome = Outcome.STABLE
-    else:
-        outcome = Outcome.COLLAPSED if above(final, start, BLIND_ROSE_FACTOR) else Outcome.SLOW
-    return replace(observation, outcome=outcome, constant_loss=reference)
+    def __call__(self, observation: Observation) -> Observation:
+        final, reference = observation.final_loss, self._reference
+        if observation.constant_loss is not None or final is None or reference is None:
+            return observation
+        if observation.outcome not in (Outcome.SLOW, Outcome.STABLE):
+            return observation
+        start = reference if observation.start_loss is None else max(observation.start_loss, reference)
+        if self._unlearned(observation, final):
+            outcome = Outcome.EXPLODED
+        elif gain(final, reference) >= LEARNED_GAIN:
+            outcome = Outcome.STABLE
+        else:
+            outcome = Outcome.COLLAPSED if above(final, start, BLIND_ROSE_FACTOR) else Outcome.SLOW
+        # A small gain over the first losses says nothing, as a model that ignores its input makes one too.
+        close_loss = final if self._constant_known else None
+        return replace(observation, outcome=outcome, constant_loss=reference, close_loss=close_loss)
+
+    def _unlearned(self, observation: Observation, final: float) -> bool:
+        if self._start is None or observation.noise is None:
+            return False
+        start, noise = self._start
+        if not self._one_scale and observation.start_loss is not None:
+            start = max(start, observation.start_loss)
+        return unlearned(final, start, math.hypot(noise, observation.noise))

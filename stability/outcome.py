@@ -8,7 +8,8 @@ import numpy as np
 
 from stability.space import Floats
 
-# A model has learned once its loss is a tenth below a constant output's. Sampling noise stays under that.
+# A model has learned once its loss is a tenth below a constant output's. Where no burst gets much further than
+# that, `observation.reconcile` asks for less.
 LEARNED_GAIN = 0.1
 # A loss that ends this many times above both its start and a constant output's has exploded.
 EXPLODED_FACTOR = 4.0
@@ -16,6 +17,9 @@ EXPLODED_FACTOR = 4.0
 BLIND_EXPLODED_FACTOR = 10.0
 # A trained model whose loss rose that far is wrecked, even below the constant's, once it lost this share of its lead.
 FORGOTTEN = 0.25
+# A model that starts trained has diverged if it ends this many times above its start, and the rise is this many
+# standard errors.
+UNLEARNED_FACTOR, RISE_NOISES = 1.5, 2.0
 # Too low a rate leaves the weights near their start; too high a one moves them by over half their norm.
 MOVED_FAR = 0.5
 # A rise of the loss, on the same examples, that the jitter of a healthy run does not reach.
@@ -60,6 +64,21 @@ class Probe:
     final_spread: float
     final_size: float  # the outputs' root mean square; a spread is their standard deviation over examples
     penalty: float = 0.0  # regularizers and added losses at the end, which the per-step losses include
+    # These are measured on more examples, and only where the first ones leave the outcome in doubt.
+    close_gain: float | None = None
+    gain_noise: float | None = None  # the standard error of that gain
+    rise_noise: float | None = None  # that of the final loss less the first, for a model that starts trained
+
+    @property
+    def starts_trained(self) -> bool:
+        return gain(self.start_loss, self.constant_loss) >= LEARNED_GAIN
+
+    @property
+    def dead(self) -> bool:
+        """Whether the outputs no longer depend on the input."""
+        return self.final_spread < DEAD_SPREAD * self.start_spread and (
+            self.final_spread <= DEAD_SPREAD * self.final_size
+        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -88,8 +107,17 @@ class Trace:
         if self.probe is None:
             ending = np.median(_tail(self.losses, TAIL_SHARE))
             return float(np.maximum(np.mean(_tail(self.losses, BLIND_TAIL_SHARE)), ending))
+        if self.probe.rise_noise is not None:
+            return self.probe.final_loss  # it is compared with the start, so it is measured alike
         training = float(np.median(_tail(self.losses, TAIL_SHARE))) - self.probe.penalty
         return float(np.maximum(self.probe.final_loss, (self.probe.final_loss + training) / 2))
+
+    @property
+    def tail_noise(self) -> float:
+        """The standard error of the last losses' mean."""
+        tail = _tail(self.losses, BLIND_TAIL_SHARE)
+        with np.errstate(all="ignore"):
+            return float(np.std(tail) / math.sqrt(len(tail)))
 
 
 def gain(loss: float, constant_loss: float) -> float:
@@ -100,6 +128,11 @@ def gain(loss: float, constant_loss: float) -> float:
 def above(loss: float, reference: float, factor: float) -> bool:
     """Whether `loss` exceeds `factor` times `reference`, in a form that also holds for negative losses."""
     return loss > reference + (factor - 1) * abs(reference)
+
+
+def unlearned(final_loss: float, start_loss: float, noise: float) -> bool:
+    """Whether a run ended so far above its start that it lost what the model knew."""
+    return above(final_loss, start_loss, UNLEARNED_FACTOR) and final_loss - start_loss > RISE_NOISES * noise
 
 
 def label(trace: Trace) -> Outcome:
@@ -172,14 +205,13 @@ def _label_probed(trace: Trace, probe: Probe) -> Outcome:
         and 0 < FORGOTTEN * known < probe.final_loss - probe.start_loss
     ):
         return Outcome.EXPLODED
-    dead = probe.final_spread < DEAD_SPREAD * probe.start_spread and (
-        probe.final_spread <= DEAD_SPREAD * probe.final_size
-    )
-    if gain(trace.final_loss, probe.constant_loss) >= LEARNED_GAIN and not dead:
+    if probe.rise_noise is not None and unlearned(probe.final_loss, probe.start_loss, probe.rise_noise):
+        return Outcome.EXPLODED
+    if gain(trace.final_loss, probe.constant_loss) >= LEARNED_GAIN and not probe.dead:
         return Outcome.STABLE
 
     training = max(float(np.mean(tail)) - probe.penalty, probe.constant_loss)
-    if dead or above(probe.final_loss, training, INFERENCE_FACTOR):
+    if probe.dead or above(probe.final_loss, training, INFERENCE_FACTOR):
         return Outcome.COLLAPSED
     if above(probe.final_loss, probe.start_loss, 1 + ROSE_CLEARLY):
         return Outcome.COLLAPSED

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stability.edge import Basis
-from stability.observation import Observation
+from stability.observation import LEAST_GAIN, Observation
 from stability.outcome import LEARNED_GAIN, Outcome, gain
 from stability.space import Floats, Settings, Space
 
@@ -39,6 +39,7 @@ class Progress:
     scales: Floats
     # The mean weights of the edge, if there is one. Rates count from it: what lifts the edge slows learning too.
     edge: Floats | None = None
+    learned_gain: float = LEARNED_GAIN  # less where targets are noisy
 
     @classmethod
     def fit(
@@ -56,7 +57,11 @@ class Progress:
             return None
         rows = sorted(rows, key=lambda row: round(row[2], 1))[:MAX_POINTS]
         settings, gains, kept_risks = zip(*rows, strict=True)
-        data = {"points": _points(space, settings, edge), "gains": np.array(gains), "risks": np.array(kept_risks)}
+        data: dict[str, Any] = {
+            "points": _points(space, settings, edge),
+            "gains": np.array(gains),
+            "risks": np.array(kept_risks),
+        }
 
         def surprise(log_scales: Floats) -> float:
             model = cls(space=space, scales=np.exp(log_scales), **data)
@@ -68,7 +73,13 @@ class Progress:
         start = np.log(PRIOR_MEDIANS)
         bounds = [(value - 3, value + 3) for value in start]
         best = minimize(surprise, start, method="L-BFGS-B", bounds=bounds, options={"maxiter": 10})
-        return cls(space=space, scales=np.exp(best.x), edge=edge, **data)
+        learned = (
+            gain(o.final_loss, o.constant_loss)
+            for o in observations
+            if o.outcome is Outcome.STABLE and o.final_loss is not None and o.constant_loss is not None
+        )
+        needed = max(min([LEARNED_GAIN, *learned]), LEAST_GAIN)
+        return cls(space=space, scales=np.exp(best.x), edge=edge, learned_gain=needed, **data)
 
     def predict(self, settings: Sequence[Settings]) -> tuple[Floats, Floats]:
         """The expected gain of each settings, and that expectation's standard deviation."""
@@ -82,7 +93,7 @@ class Progress:
         """
         points, rates = _points(self.space, settings, self.edge), self.points[:, 0]
         gains, _ = self._predict(points)
-        lowest = rates[self.gains >= min(LEARNED_GAIN, self.gains.max())].min()
+        lowest = rates[self.gains >= min(self.learned_gain, self.gains.max())].min()
         below = points[:, 0] < lowest
         at_lowest, _ = self._predict(np.column_stack([np.full(below.sum(), lowest), points[below, 1:]]))
         scaled = 1 - np.maximum(1 - at_lowest, LEAST_LEFT) ** np.exp(points[below, 0] - lowest)
@@ -119,11 +130,13 @@ class Progress:
         return np.asarray((1 + distance) * np.exp(-distance))
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: array.tolist() for name in _STORED if (array := getattr(self, name)) is not None}
+        arrays = {name: array.tolist() for name in _STORED if (array := getattr(self, name)) is not None}
+        return arrays | {"learned_gain": self.learned_gain}
 
     @classmethod
     def from_dict(cls, space: Space, stored: dict[str, Any]) -> "Progress":
-        return cls(space=space, **{name: np.array(values, dtype=float) for name, values in stored.items()})
+        arrays = {name: np.array(stored[name], dtype=float) for name in _STORED if name in stored}
+        return cls(space=space, learned_gain=stored.get("learned_gain", LEARNED_GAIN), **arrays)
 
 
 def _points(space: Space, settings: Sequence[Settings], edge: Floats | None) -> Floats:

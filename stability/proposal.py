@@ -10,6 +10,7 @@ from scipy.stats import qmc
 
 from stability.boundary import DEFAULT_RISK
 from stability.edge import Posterior
+from stability.evidence import Evidence
 from stability.exclusion import failing_batch_sizes
 from stability.inference import QUICK, EdgeFitter
 from stability.observation import Observation
@@ -29,6 +30,10 @@ EXPLORATION = 0.3
 OFFSET, SCATTER = -0.25, 0.9
 # A batch size that has not learned yet is retried this many times lower, until it has had MAX_RETRIES bursts.
 RETRY_FACTOR, MAX_RETRIES = 4.0, 10
+# This share of the bursts that would land among crashes runs below them. The rest find out how far the crashes reach.
+STEERED_SHARE = 0.6
+# In natural logs, where those bursts lie from the highest rate that survived there.
+STEERED = (-0.3, 1.0)
 
 
 class SobolPoints:
@@ -54,6 +59,7 @@ class Proposer:
         self._fitter = EdgeFitter(space, seed=seed)
         self._posterior: Posterior | None = None
         self._failing: dict[int, list[float]] = {}
+        self._crashes: Evidence | None = None
 
     def learn(self, observations: Sequence[Observation]) -> None:
         """Refit to all the observations so far."""
@@ -64,10 +70,23 @@ class Proposer:
         used = [
             o for o in observations if o.outcome is not Outcome.ERROR and o.settings.batch_size not in self._failing
         ]
+        if any(o.outcome is Outcome.ERROR for o in observations):
+            self._crashes = Evidence.of(self._space, observations)
         if used:
             self._posterior = self._fitter.fit(used, QUICK)
 
     def propose(self, index: int) -> Settings:
+        settings = self._near_the_edge(index)
+        if self._crashes is None or settings.learning_rate <= (cap := self._crashes.hole_cap(settings)):
+            return settings
+        random = np.random.default_rng([self._seed, index, 1])
+        if random.random() > STEERED_SHARE:
+            return settings
+        rate = math.log(settings.learning_rate)
+        low, high = np.add(math.log(cap), STEERED) if cap else (math.log(self._space.learning_rate.low), rate)
+        return self._with_rate(settings, min(random.uniform(low, high), rate))
+
+    def _near_the_edge(self, index: int) -> Settings:
         point = self._points[index]
         settings = self._space.at(point)
         if self._posterior is None:

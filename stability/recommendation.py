@@ -1,4 +1,4 @@
-"""Choose safe settings that learn well, and say what their confirmation proves."""
+"""A recommendation and what its confirmation proves, and the safe settings whose bursts learn best."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from scipy.special import betaincinv
 
-from stability.boundary import CONFIDENCE, DEFAULT_RISK, Boundary
+from stability.boundary import CONFIDENCE, DEFAULT_RISK, Boundary, Verdict
+from stability.ceiling import STEP_BACK, no_safer
 from stability.drift import Drift
-from stability.outcome import LEARNED_GAIN
-from stability.space import ROUNDING, SETTING_NAMES, Settings, round_down
+from stability.space import ROUNDING, SETTING_NAMES, Floats, Settings, Space, round_down
 
 # Longer runs fail at lower rates than bursts do, so a recommendation keeps to half of the safe limit.
 HEADROOM = 0.5
 # Where that drift was measured, it keeps to this share of the longer runs' limit too.
 DRIFT_HEADROOM = 0.75
-# After a failed confirmation the rate's share of the safe limit falls by this factor.
-STEP_BACK = 0.5
+# One crash of a long run may be passing. This many are not.
+MAX_CRASHES = 2
 # When this many settings have failed their confirmation, the trouble is not the rate, and no new ones are offered.
 MAX_FAILED_CONFIRMATIONS = 4
 # Candidate rates fall from the highest allowed in steps of this factor, over three decades.
@@ -31,17 +31,46 @@ CAUTION = 0.5
 
 @dataclass(frozen=True, kw_only=True)
 class Confirmation:
-    """Long runs of one settings on fresh seeds. A run passes only if it ends stable."""
+    """Long runs of one settings on fresh seeds. `runs` counts those that ended, and `failures` those that diverged."""
 
     settings: Settings
     steps: int
     runs: int
     failures: int
     complete: bool = True
+    slow: int = 0  # runs that neither diverged nor learned
+    crashes: int = 0
+    failure_step: int | None = None  # the median, zero-based
+    error: str | None = None  # of the first crash
+    traceback: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.failures > 0 or self.crashes >= MAX_CRASHES
 
     @property
     def passed(self) -> bool:
-        return self.complete and self.runs > 0 and self.failures == 0
+        return self.complete and self.runs > 0 and not self.failed
+
+    @property
+    def ending(self) -> str:
+        """The start of a sentence that says that these runs failed."""
+        count, ending = (self.failures, "failed") if self.failures else (self.crashes, "crashed")
+        return f"{count} of {self.runs + self.crashes} longer runs, of {self.steps:,} steps, {ending}"
+
+    @property
+    def cause(self) -> str:
+        """The end of that sentence."""
+        if not self.failures:
+            return f". The error: {self.error}"
+        if self.failure_step is None:
+            return "."
+        return f", {'typically ' * (self.failures > 1)}at step {self.failure_step:,}."
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Confirmation":
+        typed: dict[str, Any] = {"settings": Settings(**stored["settings"])}
+        return cls(**stored | typed)
 
     @property
     def failure_bound(self) -> float:
@@ -60,6 +89,19 @@ class Recommendation:
     risk_upper_bound: float
     max_safe_learning_rate: float
     confirmation: Confirmation | None = None
+    changed: tuple[str, ...] = ()  # the names of the settings that differ from the user's own
+
+    @classmethod
+    def of(cls, verdict: Verdict, confirmation: Confirmation | None) -> "Recommendation | None":
+        if verdict.risk is None or verdict.risk_upper_bound is None or verdict.max_safe_learning_rate is None:
+            return None
+        return cls(
+            settings=verdict.settings,
+            risk=verdict.risk,
+            risk_upper_bound=verdict.risk_upper_bound,
+            max_safe_learning_rate=verdict.max_safe_learning_rate,
+            confirmation=confirmation,
+        )
 
     @property
     def learning_rate(self) -> float:
@@ -91,18 +133,18 @@ def recommend(
     confirmations: Sequence[Confirmation] = (),
     drift: Drift | None = None,
 ) -> Recommendation | None:
-    """The safe settings that learn best, or None if no safe settings learn.
+    """The safe settings whose bursts learn best, or None. For long training, ask `advice.Adviser` instead.
 
     `pinned` fixes settings by name. Where they do as well, the user's `own` values are kept. Settings that
     passed a confirmation stand; after one that failed, every rate keeps further below its limit. So it does
     where the edge of longer runs was found to `drift` down.
     """
     pinned = dict(pinned or {})
-    failed = [confirmation.settings for confirmation in confirmations if confirmation.failures]
+    failed = [confirmation.settings for confirmation in confirmations if confirmation.failed]
     headroom = min(_headroom(boundary, failed, risk), drift.safe_share * DRIFT_HEADROOM if drift else 1.0)
     hopeless = len(failed) >= MAX_FAILED_CONFIRMATIONS
     candidates = [] if hopeless else _candidates(boundary, own, pinned, risk=risk, headroom=headroom, drift=drift)
-    candidates = [c for c in candidates if not any(_no_safer(c, failure) for failure in failed)]
+    candidates = [c for c in candidates if not any(no_safer(c, failure) for failure in failed)]
     passed = {c.settings: c for c in confirmations if c.passed and c.settings not in failed}
     standing = [
         settings
@@ -111,23 +153,32 @@ def recommend(
         and _allowed(boundary, settings, risk, "learning_rate" in pinned)
     ]
     settings = standing[0] if standing else _best(boundary, candidates, own)
-    if settings is None:
-        return None
-    verdict = boundary.check(settings, risk=risk)
-    if verdict.risk is None or verdict.risk_upper_bound is None or verdict.max_safe_learning_rate is None:
-        return None
-    return Recommendation(
-        settings=settings,
-        risk=verdict.risk,
-        risk_upper_bound=verdict.risk_upper_bound,
-        max_safe_learning_rate=verdict.max_safe_learning_rate,
-        confirmation=passed.get(settings),
-    )
+    return Recommendation.of(boundary.check(settings, risk=risk), passed.get(settings)) if settings else None
 
 
-def _no_safer(settings: Settings, failure: Settings) -> bool:
-    same_slice = replace(settings, learning_rate=failure.learning_rate) == failure
-    return same_slice and settings.learning_rate >= failure.learning_rate
+def slices_to_try(space: Space, own: Settings, pinned: Mapping[str, float | None]) -> list[Settings]:
+    """A grid of slices, at the lowest rate, that holds the user's own values and keeps the pinned ones."""
+    options: list[list[Any]] = []
+    for name in SETTING_NAMES[1:]:
+        axis, own_value = getattr(space, name), getattr(own, name)
+        kept = [own_value] if axis.nearest(own_value) == own_value else []
+        options.append([pinned[name]] if name in pinned else list(dict.fromkeys([*kept, *axis.grid(7)])))
+    return [
+        Settings(learning_rate=space.learning_rate.low, **dict(zip(SETTING_NAMES[1:], values, strict=True)))
+        for values in itertools.product(*options)
+    ]
+
+
+def ladder(highest: float) -> list[float]:
+    return [round_down(highest * RATE_STEP**step) for step in range(RATE_CANDIDATES)]
+
+
+def burst_scores(boundary: Boundary, candidates: Sequence[Settings]) -> Floats:
+    """The gain to count on in a burst of each settings; minus infinity where it is too slow."""
+    if boundary.progress is None or not candidates:
+        return np.full(len(candidates), -np.inf)
+    mean, spread = boundary.progress.predict(candidates)
+    return np.where(mean >= boundary.progress.learned_gain, mean - CAUTION * spread, -np.inf)
 
 
 def _headroom(boundary: Boundary, failed: Sequence[Settings], risk: float) -> float:
@@ -136,7 +187,7 @@ def _headroom(boundary: Boundary, failed: Sequence[Settings], risk: float) -> fl
     return min([HEADROOM, *shares])
 
 
-def _ceiling(boundary: Boundary, limit: float, headroom: float) -> float:
+def rate_ceiling(boundary: Boundary, limit: float, headroom: float) -> float:
     """The highest rate to recommend. A range that is safe to its top, and too narrow, offers its bottom."""
     rates = boundary.space.learning_rate
     return max(limit * headroom, rates.low) if limit >= rates.high else limit * headroom
@@ -146,7 +197,7 @@ def _allowed(boundary: Boundary, settings: Settings, risk: float, rate_pinned: b
     (limit,) = boundary.max_safe_rates([settings], risk=risk)
     if limit is None:
         return False
-    ceiling = limit if rate_pinned else _ceiling(boundary, limit, HEADROOM)
+    ceiling = limit if rate_pinned else rate_ceiling(boundary, limit, HEADROOM)
     return settings.learning_rate <= ceiling * (1 + ROUNDING)
 
 
@@ -160,15 +211,7 @@ def _candidates(
     drift: Drift | None,
 ) -> list[Settings]:
     space = boundary.space
-    options: list[list[Any]] = []
-    for name in SETTING_NAMES[1:]:
-        axis, own_value = getattr(space, name), getattr(own, name)
-        kept = [own_value] if axis.nearest(own_value) == own_value else []
-        options.append([pinned[name]] if name in pinned else list(dict.fromkeys([*kept, *axis.grid(7)])))
-    slices = [
-        Settings(learning_rate=space.learning_rate.low, batch_size=batch_size, init_scale=init_scale, clip=clip)
-        for batch_size, init_scale, clip in itertools.product(*options)
-    ]
+    slices = slices_to_try(space, own, pinned)
     candidates = []
     for settings, limit in zip(slices, boundary.max_safe_rates(slices, risk=risk), strict=True):
         if limit is None:
@@ -176,9 +219,8 @@ def _candidates(
         if pinned_rate := pinned.get("learning_rate"):
             ceiling, rates = limit * (1 + ROUNDING), {pinned_rate}
         else:
-            ceiling = _ceiling(boundary, limit, headroom)
-            ladder = (round_down(ceiling * RATE_STEP**step) for step in range(RATE_CANDIDATES))
-            rates = {own.learning_rate, space.learning_rate.low, *ladder}
+            ceiling = rate_ceiling(boundary, limit, headroom)
+            rates = {own.learning_rate, space.learning_rate.low, *ladder(ceiling)}
         usable = (rate for rate in sorted(rates) if rate <= ceiling and space.learning_rate.contains(rate))
         borne = (rate for rate in usable if not (drift and drift.rules_out(rate, limit)))
         candidates += [replace(settings, learning_rate=rate) for rate in borne]
@@ -186,11 +228,8 @@ def _candidates(
 
 
 def _best(boundary: Boundary, candidates: Sequence[Settings], own: Settings) -> Settings | None:
-    if boundary.progress is None or not candidates:
-        return None
-    mean, spread = boundary.progress.predict(candidates)
-    score = np.where(mean >= LEARNED_GAIN, mean - CAUTION * spread, -np.inf)
-    if not np.isfinite(score.max()):
+    score = burst_scores(boundary, candidates)
+    if not np.isfinite(score).any():
         return None
     tied = np.flatnonzero(score >= score.max() - TIE * abs(score.max()))
 

@@ -11,6 +11,7 @@ from stability.diagnosis import counted
 from stability.space import show
 from sweeps.ledger import Record
 from sweeps.result import Result
+from sweeps.tasks import Phase
 
 # The size of the gradients at some settings is read from this many of the most similar bursts.
 NEIGHBOURS = 5
@@ -44,11 +45,16 @@ def _layer(path: str) -> str:
 def warnings(records: Sequence[Record], result: Result) -> list[str]:
     """Notes for the summary, from the settled records of a finished sweep."""
     notes = list(_clipping_notes(records, result))
-    errors = [record.failure for record in records if record.outcome is Outcome.ERROR and record.failure]
+    errors = [record.failure for record in records if record.failure and record.burst.phase is not Phase.CONFIRM]
     if errors:
-        first = errors[0].message.partition("\n")[0]
         were = "was" if len(errors) == 1 else "were"
-        notes.append(f"{counted(len(errors), 'burst')} failed to run and {were} left out. The first: {first}")
+        notes.append(
+            f"{counted(len(errors), 'burst')} failed to run and {were} left out. The first: {errors[0].headline}"
+        )
+    passing = [runs for runs in result.long_runs if runs.crashes and not runs.failed]
+    if passing:
+        crashes = counted(sum(runs.crashes for runs in passing), "longer run")
+        notes.append(f"{crashes} crashed, and did not count. The first: {passing[0].error}")
     return notes
 
 

@@ -3,14 +3,13 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from stability import Observation, Outcome, drift
+from stability import Outcome, drift
 from stability.drift import Drift, LongRun
-from stability.observation import reconcile
 from sweeps.config import Config
 from sweeps.ledger import Ledger
 from sweeps.plan import CONFIRM_FACTOR
 from sweeps.result import Result
-from sweeps.session import DRIFT, POLL_SECONDS, Session, Tick, burst_seed
+from sweeps.session import DRIFT, Session, Tick, burst_seed
 from sweeps.tasks import Burst, Phase
 
 # These runs are no part of the boundary and have no row among the bursts. Their numbers lie past every burst's.
@@ -42,33 +41,33 @@ def run_longer(session: Session, result: Result) -> None:
         first = max((run["number"] + 1 for run in _stored(ledger)), default=FIRST_NUMBER)
         steps, mode = config.steps * CONFIRM_FACTOR, result.profile.mode
         bursts = [
-            Burst(number=n, phase=Phase.SEARCH, settings=one, seed=burst_seed(config.seed, n), steps=steps, mode=mode)
-            for n, one in enumerate(chosen, first)
+            Burst(
+                number=number,
+                phase=Phase.SEARCH,
+                settings=settings,
+                seed=burst_seed(config.seed, number),
+                steps=steps,
+                mode=mode,
+                rule=session.rule,
+            )
+            for number, settings in enumerate(chosen, first)
         ]
-        _run(session, bursts)
+        for record, _ in session.run_aside(bursts, lambda: _tick(ledger, config)):
+            ending = {"outcome": record.outcome, "failure": record.failure and asdict(record.failure)}
+            ledger.note(drift_runs=[*_stored(ledger), asdict(record.burst) | ending])
 
 
-def _run(session: Session, bursts: list[Burst]) -> None:
-    """Store each run as it ends."""
-    config, ledger, waiting = session.config, session.ledger, set(bursts)
-    peers = [record.observation for record in session.of(Phase.BRACKET, Phase.SEARCH)]
-    session.pool.submit(bursts)
-    while waiting:
-        session.watch(Tick(stage=DRIFT, done=len(_measured(ledger)), total=config.drift_runs))
-        for reply in session.pool.receive(POLL_SECONDS):
-            if isinstance(burst := reply.task, Burst) and burst in waiting:
-                waiting.remove(burst)
-                observed = Observation.of(burst.settings, reply.trace)
-                (end,) = reconcile([observed], among=peers, constant_loss=config.constant_loss)
-                run = asdict(burst) | {"outcome": end.outcome, "failure": reply.failure and asdict(reply.failure)}
-                ledger.note(drift_runs=[*_stored(ledger), run])
+def _tick(ledger: Ledger, config: Config) -> Tick:
+    return Tick(stage=DRIFT, done=len(_measured(ledger)), total=config.drift_runs)
 
 
 def with_drift(session: Session, result: Result) -> Result:
     """The result with what the longer runs show, and with a note if any could not be made."""
     config, ledger, notes = session.config, session.ledger, []
     if (runs := _measured(ledger)) and _has_edge(result):
-        found = Drift.fit(result.boundary, result.reference, runs, steps=config.steps * CONFIRM_FACTOR)
+        found = Drift.fit(
+            replace(result.boundary, ceilings=()), result.reference, runs, steps=config.steps * CONFIRM_FACTOR
+        )
         result = replace(result, drift=found)
     if crashes := _crashes(ledger):
         notes.append(
@@ -92,9 +91,15 @@ def _crashes(ledger: Ledger) -> list[dict[str, Any]]:
     return [run for run in _stored(ledger) if run["failure"]]
 
 
+def _failed(run: dict[str, Any]) -> bool:
+    """The first rule took a slow run for a failure."""
+    outcome = Outcome(run["outcome"])
+    return outcome.diverged or (outcome is Outcome.SLOW and run.get("rule", 1) == 1)
+
+
 def _measured(ledger: Ledger) -> list[LongRun]:
     return [
-        LongRun(learning_rate=run["settings"]["learning_rate"], failed=run["outcome"] != Outcome.STABLE)
+        LongRun(learning_rate=run["settings"]["learning_rate"], failed=_failed(run))
         for run in sorted(_stored(ledger), key=lambda run: run["number"])
         if not run["failure"]
     ]

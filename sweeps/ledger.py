@@ -11,14 +11,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from stability import Observation, Outcome, Settings, Trace
+from stability import Observation, Outcome, Trace
 from stability.observation import reconcile
 from stability.outcome import Probe, failure_step
 from sweeps.errors import InputError, SweepError
 from sweeps.tasks import Burst, Failure, Phase, Reply
 
-# Format 2 added facts and fields with defaults, so format 1 is read as it is, and becomes 2 when it is written to.
-FORMAT, OLDEST_FORMAT = 2, 1
+# Each format only adds facts and fields with defaults, so an older one is read as it is, until it is written to.
+FORMAT, OLDEST_FORMAT = 3, 1
 FILE_NAME = "ledger.sqlite"
 # How long a reader or the writer waits for the other's transaction.
 BUSY_SECONDS = 30.0
@@ -64,9 +64,10 @@ class Record:
 
     @classmethod
     def of(cls, burst: Burst, reply: Reply) -> "Record":
+        observation = Observation.of(burst.settings, reply.trace)
         record = cls(
             burst=burst,
-            observation=Observation.of(burst.settings, reply.trace),
+            observation=observation if burst.rule > 1 else replace(observation, noise=None),
             stream_position=reply.stream_position,
             seconds=reply.seconds,
             worker=reply.worker,
@@ -88,12 +89,11 @@ class Record:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Record":
-        burst, observation = stored["burst"], stored["observation"]
-        settings = Settings(**burst["settings"])
+        burst, observation = Burst.from_dict(stored["burst"]), stored["observation"]
         typed: dict[str, Any] = {
-            "burst": Burst(**burst | {"settings": settings, "phase": Phase(burst["phase"])}),
+            "burst": burst,
             "observation": Observation(
-                **observation | {"settings": settings, "outcome": Outcome(observation["outcome"])}
+                **observation | {"settings": burst.settings, "outcome": Outcome(observation["outcome"])}
             ),
             "failure": Failure(**stored["failure"]) if stored["failure"] else None,
         }
@@ -106,7 +106,10 @@ def settled(
     """Records with their final outcomes, which for some bursts depend on the sweep's other bursts."""
     peers = [record.observation for record in (among or records) if record.burst.phase is not Phase.CONFIRM]
     observations = reconcile([record.observation for record in records], among=peers, constant_loss=constant_loss)
-    relabelled = (replace(record, observation=o) for record, o in zip(records, observations, strict=True))
+    relabelled = (
+        replace(record, observation=replace(o, error=record.failure.headline) if record.failure else o)
+        for record, o in zip(records, observations, strict=True)
+    )
     return [r if r.outcome.diverged else replace(r, failure_step=None, failure_site=None) for r in relabelled]
 
 
@@ -139,6 +142,11 @@ class Ledger:
         with self.explained():
             row = self._database.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
             return json.loads(row[0]) if row else None
+
+    @property
+    def rule(self) -> int:
+        """The rule that labels this sweep's runs. Only the first one was not recorded."""
+        return int(self.fact("rule") or 1)
 
     def note(self, **facts: Any) -> None:
         with self.explained(), self._database:

@@ -12,6 +12,7 @@ import numpy as np
 
 from stability import Settings, Trace
 from stability.diagnosis import Diagnosis
+from stability.outcome import above
 from stability.space import SETTING_NAMES, Floats
 from sweeps.config import Config
 from sweeps.errors import InputError
@@ -25,6 +26,14 @@ USUAL = Settings(learning_rate=1e-3, batch_size=32)
 EFFECT_STEPS = 20
 # A threshold that any gradient exceeds.
 TINY_CLIP = 1e-12
+# A loop that crashes at its own rate is tried at this share of it before it is refused.
+GENTLE_SHARE = 1e-3
+# A loop that exits after its loss has grown this many times has noticed a blow-up.
+BLOWN_UP_FACTOR = 2.0
+
+
+class LoopExited(RuntimeError):
+    """A loop called `sys.exit`, for a reason that its losses do not show."""
 
 
 class LoopSettings(dict[str, Any]):
@@ -76,6 +85,8 @@ class LoopTrainer:
         own = replace(USUAL, **{name: value for name, value in defaults.items() if value})
         axes = {name: axis for name in SETTING_NAMES if (axis := getattr(self._config.space, name))}
         base = replace(own, **{name: axis.nearest(getattr(own, name)) for name, axis in axes.items()})
+        steps = min(EFFECT_STEPS, self._config.steps)
+        base, losses = self._first_run(base, steps)
         # A changed batch size is smaller, which shows even where the usual one holds all the data.
         changes: dict[str, Any] = {
             "learning_rate": base.learning_rate * 1e3,
@@ -83,10 +94,8 @@ class LoopTrainer:
             "init_scale": base.init_scale * 2,
             "clip": TINY_CLIP,
         }
-        steps = min(EFFECT_STEPS, self._config.steps)
         inert, notes = {}, ["This is an own loop, so only its losses are checked."]
         with users_code(f"`{self._name}`"):
-            losses = self._losses(base, steps)
             if not np.array_equal(losses, self._losses(base, steps), equal_nan=True):
                 notes.append("The loop ignores its seed, so replays differ and an unused setting would go unnoticed.")
             for name, value in changes.items():
@@ -96,7 +105,20 @@ class LoopTrainer:
                     notes.append(f"{name} is pinned, but `{self._name}` gives the same losses whatever its value.")
                 elif unchanged:
                     inert[name] = f"`{self._name}` gives the same losses whatever its value; use it in the loop"
-        return Profile(own=own, mode="eager", own_loop=True, inert=inert, notes=tuple(notes))
+        stated = {name for name, value in defaults.items() if value or (name == "clip" and value is None)}
+        assumed = tuple(name for name in SETTING_NAMES if name not in stated and name not in inert)
+        return Profile(own=own, mode="eager", own_loop=True, inert=inert, notes=tuple(notes), assumed=assumed)
+
+    def _first_run(self, settings: Settings, steps: int) -> tuple[Settings, Floats]:
+        """Settings at which the loop runs, and its losses there. Its own may be the very ones that crash."""
+        gentle = replace(settings, learning_rate=settings.learning_rate * GENTLE_SHARE)
+        try:
+            with users_code(f"`{self._name}`"):
+                return settings, self._losses(settings, steps)
+        except InputError:
+            with contextlib.suppress(Exception):
+                return gentle, self._losses(gentle, steps)
+            raise
 
     def diagnose(self, task: Diagnose) -> Diagnosis:
         return diagnose_loop(self._train, self._config, task)
@@ -111,6 +133,9 @@ class LoopTrainer:
         return self._train(burst.settings, burst.seed, burst.steps)
 
     confirm = burst
+
+    def compare(self, burst: Burst) -> tuple[Trace, tuple[float, ...]]:
+        return self.burst(burst), ()
 
     @property
     def _takes_any_keyword(self) -> bool:
@@ -140,9 +165,9 @@ class LoopTrainer:
         arguments = self._bind(settings, seed, steps)
         rows: list[tuple[float, ...]] = []
         with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
-            loop = iter(self._function(*arguments.args, **arguments.kwargs))
-            stack.callback(getattr(loop, "close", lambda: None))
             try:
+                loop = iter(self._function(*arguments.args, **arguments.kwargs))
+                stack.callback(getattr(loop, "close", lambda: None))
                 for yielded in itertools.islice(loop, steps):
                     rows.append(self._numbers(yielded))
                     if not all(map(math.isfinite, rows[-1])):
@@ -155,6 +180,11 @@ class LoopTrainer:
                         )
             except (OverflowError, FloatingPointError):
                 rows.append((math.inf,))  # how plain Python numbers diverge
+            except SystemExit as stop:
+                grew = bool(rows) and above(rows[-1][0], min(row[0] for row in rows[:2]), BLOWN_UP_FACTOR)
+                if not (stop.code and (grew or reports_non_finite(ValueError(stop.code)))):
+                    raise LoopExited(f"`{self._name}` called sys.exit({stop.code!r}) at step {len(rows)}.") from stop
+                rows.append((math.inf,))
             except Exception as error:
                 if not reports_non_finite(error):
                     raise

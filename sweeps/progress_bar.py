@@ -13,6 +13,7 @@ STAGES = {
     "bracket": "Bracketing the edge",
     "search": "Searching along the edge",
     "fit": "Fitting the boundary",
+    "compare": "Comparing settings in long runs",
     "confirm": "Confirming with long runs",
     "drift": "Measuring how the edge drifts in longer runs",
     "publish": "Writing the report and the MLflow run",

@@ -1,25 +1,31 @@
 """A finished sweep's answers, and their file `boundary.json`. Reading it needs only NumPy and SciPy."""
 
+import contextlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stability import Boundary, Outcome, Recommendation, Settings, Verdict
+from stability import Boundary, Outcome, Recommendation, Settings, Verdict, longer_runs
+from stability.advice import Adviser
 from stability.boundary import DEFAULT_RISK
+from stability.ceiling import Ceiling
+from stability.comparison import Comparison
 from stability.diagnosis import Diagnosis
 from stability.drift import Drift
-from stability.longer_runs import with_longer_runs
 from stability.recommendation import Confirmation, recommend
 from stability.space import SETTING_NAMES
 from sweeps import folders, ledger
-from sweeps.errors import InputError
-from sweeps.tasks import Profile
+from sweeps.errors import InputError, SweepError
+from sweeps.tasks import LABEL_RULE, Phase, Profile
 from sweeps.values import read_named
 
-FORMAT = 1
+# Format 2 only adds fields with defaults, but a reader that ignored them would call more settings safe.
+FORMAT = 2
 FILE_NAME = "boundary.json"
+NO_OWN_RATE = "The workload states no learning rate above 0, so there is none to judge. Give one with --learning-rate."
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -30,32 +36,90 @@ class Result:
     name: str
     steps: int
     profile: Profile
-    boundary: Boundary
-    outcomes: dict[Outcome, int]  # without confirmations
+    boundary: Boundary  # its ceilings always follow from the fields below
+    outcomes: dict[Outcome, int]  # of the bursts; the errors include those of long runs
     confirmations: tuple[Confirmation, ...] = ()
     diagnosis: Diagnosis = Diagnosis()  # noqa: RUF009 - it is frozen
     failure_pattern: str = ""
     notes: tuple[str, ...] = ()
     drift: Drift | None = None  # measured only with `drift_runs`
+    comparisons: tuple[Comparison, ...] = ()
+    compared_runs: tuple[Confirmation, ...] = ()  # how the runs of those comparisons ended
+    long_run_errors: int = 0
+    rule: int = LABEL_RULE
+
+    def __post_init__(self) -> None:
+        reasons = (self.fault, self.dead_end)
+        everywhere = [Ceiling(reason=reason, share=0.0) for reason in reasons if reason]
+        object.__setattr__(self, "boundary", replace(self.boundary, ceilings=(*everywhere, *self._long_run_ceilings)))
 
     @property
     def mlflow_run_id(self) -> str | None:
         return folders.mlflow_link(self.folder).get("run_id")
 
+    @property
+    def bursts(self) -> int:
+        return sum(self.outcomes.values()) - self.long_run_errors
+
+    @property
+    def long_runs(self) -> tuple[Confirmation, ...]:
+        return (*self.compared_runs, *self.confirmations)
+
+    @property
+    def fault(self) -> str | None:
+        """The first fault that no setting cures, in words."""
+        faults = (finding for finding in self.diagnosis.findings if not finding.curable)
+        return next((f"No setting cures this fault: [{fault.code}] {fault.message}" for fault in faults), None)
+
+    @cached_property
+    def dead_end(self) -> str | None:
+        """Why nothing is safe, if long runs failed wherever they were tried."""
+        return longer_runs.no_way_out(self.boundary, self.long_runs)
+
+    @cached_property
+    def _long_run_ceilings(self) -> tuple[Ceiling, ...]:
+        return longer_runs.ceilings(self.boundary, self.long_runs, self.drift)
+
     def recommend(self, *, risk: float = DEFAULT_RISK, **pinned: float | str | None) -> Recommendation | None:
-        """The safe settings that learn best, with any given setting pinned. None if no safe settings learn."""
+        """The settings to train with, with any given setting pinned. None if no safe settings learn.
+
+        They are the user's own if those are safe, unless others were shown to be better.
+        """
         given = read_named({"risk": risk, **pinned})
         if (question := frozenset(given.items())) not in self._answers:
-            limit = given.pop("risk")
-            self._answers[question] = recommend(
-                self.boundary,
-                own=self.profile.own,
-                risk=limit,
-                pinned=given,
-                confirmations=self.confirmations,
-                drift=self.drift,
-            )
+            found = None if self.dead_end and self.rule > 1 else self.next_to_confirm(given.pop("risk"), given)
+            self._answers[question] = found and replace(found, changed=self._changed(found.settings))
         return self._answers[question]
+
+    def next_to_confirm(self, risk: float, pinned: Mapping[str, float | None]) -> Recommendation | None:
+        """The recommendation, even where all long runs so far have failed."""
+        if self.rule > 1:
+            return None if self.fault else self.adviser(risk=risk, pinned=pinned).recommendation()
+        # A sweep of the first rule keeps the recommendation that it was made with.
+        fit = replace(self.boundary, evidence=None, ceilings=())
+        return recommend(
+            fit, own=self.profile.own, risk=risk, pinned=pinned, confirmations=self.confirmations, drift=self.drift
+        )
+
+    def adviser(self, *, risk: float, pinned: Mapping[str, float | None], compared: bool = True) -> Adviser:
+        return Adviser(
+            boundary=replace(self.boundary, ceilings=self._long_run_ceilings),
+            own=self.present,
+            own_rate_known=self.knows_own_rate,
+            risk=risk,
+            pinned=pinned,
+            confirmations=self.confirmations,
+            comparison=self.comparison(pinned) if compared else None,
+        )
+
+    def comparison(self, pinned: Mapping[str, float | None]) -> Comparison | None:
+        """The comparison that was made with these pins, else the sweep's own."""
+        return next((one for pins in (pinned, {}) for one in self.comparisons if one.pinned == pins), None)
+
+    def _changed(self, settings: Settings) -> tuple[str, ...]:
+        unstated = {"learning_rate"} & set(self.profile.assumed)
+        own = self.profile.own
+        return tuple(n for n in SETTING_NAMES if n in unstated or getattr(settings, n) != getattr(own, n))
 
     @cached_property
     def _answers(self) -> dict[frozenset[tuple[str, Any]], Recommendation | None]:
@@ -67,13 +131,20 @@ class Result:
         given = read_named({"risk": risk, **settings})
         limit = given.pop("risk")
         verdict = self.boundary.check(replace(self.present, **given), risk=limit)
-        return with_longer_runs(verdict, self.confirmations, self.drift)
+        if "learning_rate" not in given and not self.knows_own_rate:
+            unknown = {"risk": None, "risk_upper_bound": None, "too_slow": False, "measured": False}
+            return replace(verdict, safe=False, reason=NO_OWN_RATE, **unknown)  # type: ignore[arg-type]
+        # Under a higher `risk`, bursts allow rates at which the ceilings were never asked about a failure.
+        return longer_runs.with_longer_runs(verdict, self.long_runs) if verdict.safe else verdict
+
+    @property
+    def knows_own_rate(self) -> bool:
+        return "learning_rate" not in self.profile.unstated(self.boundary.space)
 
     @property
     def present(self) -> Settings:
         """The user's own settings, with those that the config pinned."""
-        axes = {name: getattr(self.boundary.space, name) for name in SETTING_NAMES}
-        return replace(self.profile.own, **{name: axis.grid()[0] for name, axis in axes.items() if axis.pinned})
+        return self.profile.within(self.boundary.space)
 
     @property
     def reference(self) -> Settings:
@@ -108,6 +179,10 @@ class Result:
             "diagnosis": asdict(self.diagnosis),
             "confirmations": [asdict(confirmation) for confirmation in self.confirmations],
             "drift": asdict(self.drift) if self.drift else None,
+            "comparisons": [asdict(comparison) for comparison in self.comparisons],
+            "compared_runs": [asdict(runs) for runs in self.compared_runs],
+            "long_run_errors": self.long_run_errors,
+            "rule": self.rule,
             "boundary": self.boundary.to_dict(),
         }
         folders.write_whole(self.folder / FILE_NAME, json.dumps(stored, allow_nan=False, separators=(",", ":")))
@@ -135,18 +210,29 @@ class Result:
 
     @classmethod
     def _from_dict(cls, folder: Path, stored: dict[str, Any]) -> "Result":
+        boundary = Boundary.from_dict(stored["boundary"])
         return cls(
             folder=folder,
             name=stored["name"],
             steps=stored["steps"],
             profile=Profile.from_dict(stored["profile"]),
-            boundary=Boundary.from_dict(stored["boundary"]),
+            boundary=boundary if boundary.evidence else _with_evidence(boundary, folder),
             outcomes={Outcome(name): count for name, count in stored["outcomes"].items()},
-            confirmations=tuple(
-                Confirmation(**c | {"settings": Settings(**c["settings"])}) for c in stored["confirmations"]
-            ),
+            confirmations=tuple(map(Confirmation.from_dict, stored["confirmations"])),
             diagnosis=Diagnosis.from_dict(stored["diagnosis"]),
             failure_pattern=stored["failure_pattern"],
             notes=tuple(stored["notes"]),
             drift=Drift.from_dict(stored["drift"]) if stored.get("drift") else None,
+            comparisons=tuple(map(Comparison.from_dict, stored.get("comparisons", ()))),
+            compared_runs=tuple(map(Confirmation.from_dict, stored.get("compared_runs", ()))),
+            long_run_errors=stored.get("long_run_errors", 0),
+            rule=stored.get("rule", 1),
         )
+
+
+def _with_evidence(boundary: Boundary, folder: Path) -> Boundary:
+    """Format 1 holds only the fit, so what its bursts allow is read from the ledger, where that is at hand."""
+    with contextlib.suppress(SweepError), ledger.Ledger(folder) as opened:
+        bursts = [record.observation for record in opened.settled_records() if record.burst.phase is not Phase.CONFIRM]
+        return boundary.with_evidence(bursts)
+    return boundary

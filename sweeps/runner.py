@@ -35,6 +35,9 @@ class Trainer(Protocol):
 
     def burst(self, burst: Burst) -> Trace: ...
 
+    def compare(self, burst: Burst) -> tuple[Trace, tuple[float, ...]]:
+        """A long run, and its losses on held-out data at the checkpoints, if there is such data."""
+
     def confirm(self, burst: Burst) -> Trace: ...
 
 
@@ -73,6 +76,9 @@ class Runner:
                     reply = replace(reply, profile=trainer.inspect(task.workers))
                 elif isinstance(task, Diagnose):
                     reply = replace(reply, diagnosis=trainer.diagnose(task))
+                elif task.phase is Phase.COMPARE:
+                    trace, losses = trainer.compare(task)
+                    reply = replace(reply, trace=trace, held_out_losses=losses)
                 elif task.phase is Phase.CONFIRM:
                     reply = replace(reply, trace=trainer.confirm(task))
                 else:

@@ -29,7 +29,7 @@ SETTLED_TRIALS, SETTLED_GROWTH = 160, 0.4
 MIN_REFIT_TRIALS = 3
 # A range of thresholds cannot hold "off", so this parameter says whether there is one.
 CLIP_ON = "clip_on"
-_MEASURES = ("final_loss", "start_loss", "constant_loss", "moved", "steps")
+_MEASURES = ("final_loss", "start_loss", "constant_loss", "moved", "steps", "close_loss", "noise")
 
 
 def _distribution(name: str, axis: Axis) -> BaseDistribution:

@@ -1,13 +1,18 @@
 """The search: an Optuna study proposes bursts, and hears of them in the order it proposed them."""
 
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import optuna
 
-from stability import Settings, Space
+from stability import Boundary, Observation, Outcome, Settings, Space
+from stability.observation import reconcile
 from sweeps import sampler
+from sweeps.config import Config
 from sweeps.session import Session
-from sweeps.tasks import Mode, Phase
+from sweeps.tasks import Phase, Profile
 
 # Proposals run ahead of results by at least this many bursts for each worker, so that none waits.
 AHEAD_PER_WORKER = 2
@@ -16,11 +21,20 @@ MIN_AHEAD = 4
 AHEAD_SHARE = 0.12
 # Up to this share of them travel in one message, which costs Ray as much as a small burst does.
 MESSAGE_SHARE = 0.2
+# This share of the bursts, up to so many, is kept for settling whether the user's own settings are safe. Their rates
+# reach up to this many times the user's.
+SETTLING_SHARE, MAX_SETTLING_BURSTS, SETTLING_REACH = 1 / 8, 32, 2.0
+# The settings are in doubt unless their risk's bound is under the first of these, or the risk itself over the second.
+CLEARLY_SAFE, CLEARLY_UNSAFE = 0.03, 0.15
 
 
-def search(session: Session, space: Space, mode: Mode) -> None:
-    """Spend the rest of the budget. Which results a proposal has seen does not depend on timing, so a seed repeats."""
-    config = session.config
+def search(session: Session, space: Space, profile: Profile) -> None:
+    """Spend the rest of the budget. Which results a proposal has seen does not depend on timing, so a seed repeats.
+
+    If the user's own settings are still in doubt near the end, the last bursts go there.
+    """
+    config, mode = session.config, profile.mode
+    own = None if "learning_rate" in profile.unstated(space) else profile.within(space)
     if session.swept >= config.bursts:
         return
     study = _study(session, space)
@@ -33,6 +47,9 @@ def search(session: Session, space: Space, mode: Mode) -> None:
         )
         proposed.clear()
 
+    heard = [record.observation for record in session.of(Phase.BRACKET, Phase.SEARCH)]
+    last = min(int(SETTLING_SHARE * config.bursts), MAX_SETTLING_BURSTS) if config.sampler == "edge" else 0
+    settling = []
     for started in range(session.swept, config.bursts):
         ahead = max(MIN_AHEAD, AHEAD_PER_WORKER * session.pool.workers, int(AHEAD_SHARE * started))
         while len(running) + len(proposed) >= ahead:
@@ -41,17 +58,33 @@ def search(session: Session, space: Space, mode: Mode) -> None:
             number, trial = running.popleft()
             session.wait_for([number], stage=Phase.SEARCH)
             observation = session.records[number].observation
+            heard.append(observation)
             for name, value in sampler.attributes(observation).items():
                 trial.set_user_attr(name, value)
             study.tell(trial, sampler.trial_value(observation))
         if not session.time_to_search(len(running) + len(proposed)):
+            break
+        if own and started == config.bursts - last and _in_doubt(own, space, heard, config):
+            rates = np.minimum(own.learning_rate * np.geomspace(1, SETTLING_REACH, last), space.learning_rate.high)
+            settling = [replace(own, learning_rate=float(f"{rate:.6g}")) for rate in rates]
             break
         trial = study.ask()
         proposed[trial] = sampler.suggest_settings(trial, space)
         if len(proposed) >= MESSAGE_SHARE * ahead:
             launch()
     launch()
-    session.wait_for([number for number, _ in running], stage=Phase.SEARCH)
+    numbers = [number for number, _ in running] + session.launch(Phase.SEARCH, settling, steps=config.steps, mode=mode)
+    session.wait_for(numbers, stage=Phase.SEARCH)
+
+
+def _in_doubt(own: Settings, space: Space, observations: Sequence[Observation], config: Config) -> bool:
+    """Whether more bursts at the user's own settings might show them to be safe."""
+    if space.outside(own) or all(observation.outcome is Outcome.ERROR for observation in observations):
+        return False
+    settled = reconcile(observations, constant_loss=config.constant_loss)
+    boundary = Boundary.fit(space, settled, seed=config.seed)
+    verdict = boundary.check(own, risk=CLEARLY_SAFE)
+    return boundary.covers(own) and not verdict.safe and (verdict.risk or 0.0) < CLEARLY_UNSAFE
 
 
 def _study(session: Session, space: Space) -> optuna.Study:

@@ -22,8 +22,8 @@ from sweeps.tasks import Burst, Mode, Phase, Reply, Task
 POLL_SECONDS = 0.25
 # The stage whose runs have no phase of their own.
 DRIFT = "drift"
-# When this many bursts have run and all ended in an error, the rest would too.
-HOPELESS_ERRORS = 6
+# When so many bursts have all ended in an error, some of them in other slices than bracketing's, the rest would too.
+HOPELESS_ERRORS, HOPELESS_SLICES = 6, 3
 # Under a time budget, confirmation gets what it should need with this margin, but at most this share of the whole.
 CONFIRM_MARGIN = 1.5
 MAX_CONFIRM_SHARE = 0.4
@@ -60,6 +60,7 @@ class Session:
             checking = min(config.diagnose_seconds, MAX_DIAGNOSE_SHARE * budget)
             config = config.model_copy(update={"diagnose_seconds": checking})
         self.config, self.ledger, self.pool = config, ledger, pool
+        self.rule = ledger.rule
         self.records = {record.burst.number: record for record in ledger.records()}
         self.out_of_time = False
         self._stage: str | None = None  # in which the time ran out
@@ -69,6 +70,11 @@ class Session:
         self._free = (number for number in itertools.count() if number not in self.records)
         self.swept = len(self.of(Phase.BRACKET, Phase.SEARCH))
         self._diverged = sum(record.outcome.diverged for record in self.of(Phase.BRACKET, Phase.SEARCH))
+
+    @property
+    def compare_seeds(self) -> int:
+        """A sweep without long runs compares nothing, and neither did those of the first rule."""
+        return self.config.compare_seeds if self.config.confirm_seeds and self.rule > 1 else 0
 
     def watch(self, tick: Tick) -> None:
         """Show progress. A stage that waits for workers ends here when the time budget does."""
@@ -83,7 +89,7 @@ class Session:
         if (budget := self.config.time_budget_seconds) is None or not self._recent_seconds:
             return True
         workers, seconds = self.pool.workers, statistics.median(self._recent_seconds)
-        long_runs = self.config.confirm_seeds + self.config.drift_runs
+        long_runs = self.config.confirm_seeds + 2 * self.compare_seeds + self.config.drift_runs
         confirming = CONFIRM_MARGIN * CONFIRM_FACTOR * math.ceil(long_runs / workers)
         reserve = min(confirming * seconds + FIT_SHARE * budget, MAX_CONFIRM_SHARE * budget)
         reserve += seconds * math.ceil((running + 1) / workers)
@@ -115,7 +121,8 @@ class Session:
         if not self.out_of_time:
             return []
         done, total = self.swept, self.config.bursts
-        stage = "the runs that measure the drift" if self._stage == DRIFT else "confirmation"
+        stages = {DRIFT: "the runs that measure the drift", Phase.COMPARE: "the comparison of settings"}
+        stage = stages.get(self._stage or "", "confirmation")
         when = f"during {stage}" if done >= total else f"after {done} of {total} bursts"
         return [f"The time budget ended the sweep {when}. `stability resume` runs the rest."]
 
@@ -143,6 +150,7 @@ class Session:
                 seed=burst_seed(self.config.seed, number),
                 steps=steps,
                 mode=mode,
+                rule=self.rule,
             )
             for one, number in zip(settings, self._free, strict=False)
         ]
@@ -161,6 +169,17 @@ class Session:
                 self.watch(Tick(stage=stage, done=self.swept, total=self.config.bursts, diverged=self._diverged))
             self._record(self.pool.receive(POLL_SECONDS))
 
+    def run_aside(self, runs: Sequence[Burst], tick: Callable[[], Tick]) -> Iterator[tuple[Record, Reply]]:
+        """Run long runs that get no row among the bursts, and give each one with its final outcome as it ends."""
+        peers, waiting = self.of(Phase.BRACKET, Phase.SEARCH), set(runs)
+        self.pool.submit(runs)
+        while waiting:
+            self.watch(tick())
+            for reply in self.pool.receive(POLL_SECONDS):
+                if isinstance(run := reply.task, Burst) and run in waiting:
+                    waiting.remove(run)
+                    yield settled([Record.of(run, reply)], self.config.constant_loss, among=peers)[0], reply
+
     def _record(self, replies: Sequence[Reply]) -> None:
         fresh = {r.task.number: (Record.of(r.task, r), r.trace) for r in replies if isinstance(r.task, Burst)}
         finished = [pair for number, pair in fresh.items() if number not in self.records]
@@ -173,11 +192,12 @@ class Session:
             self._diverged += record.burst.phase is not Phase.CONFIRM and record.outcome.diverged
             if record.steps_run == self.config.steps:
                 self._recent_seconds.append(record.seconds)
-        if len(self.records) >= min(HOPELESS_ERRORS, self.config.bursts):
-            self._stop_if_only_errors()
-
-    def _stop_if_only_errors(self) -> None:
         if all(record.outcome is Outcome.ERROR for record in self.records.values()):
+            self._stop_if_hopeless()
+
+    def _stop_if_hopeless(self) -> None:
+        searched = len(self.of(Phase.SEARCH))
+        if self.swept >= self.config.bursts or (self.swept >= HOPELESS_ERRORS and searched >= HOPELESS_SLICES):
             failure = next(record.failure for record in self.records.values() if record.failure)
             if failure.bad_input:
                 raise InputError(failure.message)

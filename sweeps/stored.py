@@ -9,6 +9,7 @@ from sweeps import bundle, sources
 from sweeps.config import Config, Job
 from sweeps.errors import InputError
 from sweeps.ledger import Ledger, State
+from sweeps.tasks import LABEL_RULE
 from sweeps.workload import Workload
 
 
@@ -18,6 +19,7 @@ def record_job(ledger: Ledger, job: Job, *, state: State = State.RUNNING) -> Non
         id=uuid.uuid4().hex,
         name=job.name,
         state=state,
+        rule=LABEL_RULE,
         started=time.time(),
         config=job.config.as_typed(),
         config_file=job.config_file,

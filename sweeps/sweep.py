@@ -1,4 +1,4 @@
-"""A sweep from start to end: preflight, bracket, search, fit, confirm, publish."""
+"""A sweep from start to end: preflight, bracket, search, fit, compare, confirm, publish."""
 
 import contextlib
 import errno
@@ -12,7 +12,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from sweeps import driver, folders, horizon, stages, stored
+from sweeps import driver, folders, horizon, long_runs, stages, stored
 from sweeps.cluster import RayPool
 from sweeps.config import Config, Job
 from sweeps.config.schema import with_changes
@@ -24,7 +24,6 @@ from sweeps.result import Result
 from sweeps.session import OutOfTime, Session, Tick, Watcher
 from sweeps.stored import record_job, stored_job
 from sweeps.table import write_table
-from sweeps.tasks import Phase
 
 __all__ = ["conduct", "confirm", "record_job", "resume", "start", "stored_job"]
 
@@ -45,19 +44,19 @@ def conduct(session: Session, name: str, folder: Path) -> Result:
             profile, diagnosis = stages.preflight(session)
         try:
             space = stages.find_space(session, profile, diagnosis)
-            search(session, space, profile.mode)
+            search(session, space, profile)
         except OutOfTime:
             with session.cut_short():
                 space = stages.find_space(session, profile, diagnosis)
         result = stages.fit(session, space, profile, diagnosis, name=name, folder=folder)
         with contextlib.suppress(OutOfTime):
-            result = stages.confirm(session, result)
+            result = long_runs.try_out(session, result)
             horizon.run_longer(session, result)
         return _conclude(session, result)
 
 
 def _conclude(session: Session, result: Result) -> Result:
-    result = stages.annotate(session, replace(result, confirmations=stages.confirmations(session)))
+    result = stages.annotate(session, result)
     result = horizon.with_drift(session, replace(result, notes=(*result.notes, *session.time_notes())))
     write_table(result.folder, session.ledger.settled_records())
     result.save()
@@ -119,10 +118,10 @@ def confirm(
         if ledger.fact("state") != State.FINISHED:
             raise InputError(f"The sweep in {folder} is not finished. Run `stability resume` first.")
         job = stored_job(ledger)
-        seeds = job.config.confirm_seeds or Config.model_fields["confirm_seeds"].default
+        seeds = long_runs.seeds_to_confirm(job.config)
         job = replace(job, config=job.config.model_copy(update={"confirm_seeds": seeds, "time_budget_seconds": None}))
         with _driving(ledger, job, _checked_pool(ledger, job, open_pool), watcher) as session:
-            return _conclude(session, stages.confirm(session, Result.load(folder), risk=risk, **pinned))
+            return _conclude(session, long_runs.try_out(session, Result.load(folder), risk=risk, **pinned))
 
 
 @contextlib.contextmanager
@@ -150,13 +149,12 @@ def is_complete(ledger: Ledger, config: Config) -> bool:
 
 
 def _saved(session: Session, folder: Path) -> Result | None:
-    """The folder's answer, unless it is damaged or the ledger has confirmation runs that it lacks."""
+    """The folder's answer, unless it is damaged or the ledger has long runs that it lacks."""
     try:
         result = Result.load(folder)
     except InputError:
         return None
-    runs = sum(confirmation.runs for confirmation in result.confirmations)
-    return result if runs == len(session.of(Phase.CONFIRM)) and (folder / folders.TABLE).is_file() else None
+    return result if long_runs.are_all_in(session, result) and (folder / folders.TABLE).is_file() else None
 
 
 def _checked_pool(ledger: Ledger, job: Job, open_pool: OpenPool) -> contextlib.AbstractContextManager[Pool]:

@@ -1,14 +1,19 @@
 """What the driver asks of workers, and what they answer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal
 
-from stability import Settings, Trace
+from stability import Settings, Space, Trace
 from stability.diagnosis import Diagnosis
-from stability.space import ClipMode
+from stability.space import SETTING_NAMES, ClipMode
 
 Mode = Literal["xla", "graph", "eager"]
+HeldOut = Literal["validation", "set_aside"]
+# How runs are measured and labelled. A sweep keeps the rule that it began with.
+# 1: on 256 examples, against a tenth's gain. 2: also on more examples where those leave doubt, and against the start.
+LABEL_RULE = 2
+HEADLINE_LENGTH = 300
 # The attribute of a Keras optimizer that holds each mode's threshold.
 CLIP_ATTRIBUTES: dict[ClipMode, str] = {
     "global_norm": "global_clipnorm",
@@ -20,6 +25,7 @@ CLIP_ATTRIBUTES: dict[ClipMode, str] = {
 class Phase(StrEnum):
     BRACKET = "bracket"
     SEARCH = "search"
+    COMPARE = "compare"
     CONFIRM = "confirm"
 
 
@@ -50,12 +56,24 @@ class Profile:
     notes: tuple[str, ...] = ()
     hardware: str = "CPU"
     weight_shapes: tuple[tuple[int, ...], ...] = ()  # of `model.weights`; empty where they were not recorded
+    assumed: tuple[str, ...] = ()  # the settings that the user's code does not state; `own` has usual values for them
+    held_out: HeldOut | None = None  # where the data for comparing settings comes from; None if there is none
+
+    def within(self, space: Space) -> Settings:
+        """The user's own settings, with those that the config pinned."""
+        axes = {name: getattr(space, name) for name in SETTING_NAMES}
+        return replace(self.own, **{name: axis.grid()[0] for name, axis in axes.items() if axis.pinned})
+
+    def unstated(self, space: Space) -> list[str]:
+        """The settings for which neither the workload nor the config gives one value."""
+        return [name for name in self.assumed if not getattr(space, name).pinned]
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Profile":
         scaled = tuple(ScaledWeight(**{**weight, "shape": tuple(weight["shape"])}) for weight in stored["scaled"])
         typed: dict[str, Any] = {"own": Settings(**stored["own"]), "scaled": scaled, "notes": tuple(stored["notes"])}
         typed["weight_shapes"] = tuple(map(tuple, stored.get("weight_shapes", ())))
+        typed["assumed"] = tuple(stored.get("assumed", ()))
         return cls(**(stored | typed))
 
 
@@ -84,6 +102,13 @@ class Burst:
     seed: int
     steps: int
     mode: Mode
+    rule: int = LABEL_RULE
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Burst":
+        typed: dict[str, Any] = {"settings": Settings(**stored["settings"]), "phase": Phase(stored["phase"])}
+        typed["rule"] = stored.get("rule", 1)
+        return cls(**stored | typed)
 
 
 Task = Inspect | Diagnose | Burst
@@ -98,6 +123,11 @@ class Failure:
     bad_input: bool = False
     out_of_memory: bool = False
 
+    @property
+    def headline(self) -> str:
+        """The first line of the message that says something."""
+        return next((line.strip() for line in self.message.splitlines() if line.strip()), "")[:HEADLINE_LENGTH]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
@@ -107,6 +137,7 @@ class Reply:
     profile: Profile | None = None
     diagnosis: Diagnosis | None = None
     trace: Trace | None = None
+    held_out_losses: tuple[float, ...] = ()  # of a run that compares settings, at its checkpoints
     failure: Failure | None = None
     stream_position: int = 0  # batches that the worker had read from a stream before this burst
     seconds: float = 0.0

@@ -18,7 +18,16 @@ from sweeps.errors import IncurableError, SweepError
 from sweeps.folders import REPORT
 from sweeps.reporting import terminal
 from sweeps.result import Result
-from sweeps.summary import MAX_WIDTH, TITLE_WIDTH, Section, laid_out, recommendation_values, summary
+from sweeps.summary import (
+    CONTROL_CHARACTERS,
+    MAX_WIDTH,
+    TITLE_WIDTH,
+    Section,
+    crash_traceback,
+    laid_out,
+    recommendation_values,
+    summary,
+)
 
 CELL_COLOURS = {
     terminal.SLOW: "bright_black",
@@ -77,13 +86,15 @@ def _painted(cell: str) -> str:
     return typer.style(cell, fg=CELL_COLOURS.get(cell), bold=cell not in CELL_COLOURS or None)
 
 
-def recommendation_json(result: Result, recommendation: Recommendation | None) -> dict[str, Any]:
-    return recommendation_values(result, recommendation) | {"folder": str(result.folder)}
+def recommendation_json(result: Result, recommendation: Recommendation | None, **question: Any) -> dict[str, Any]:
+    """`question` has the `risk` and the `pinned` settings."""
+    return recommendation_values(result, recommendation, **question) | {"folder": str(result.folder)}
 
 
 def finish_sweep(result: Result, *, as_json: bool, problems: Iterable[str] = ()) -> NoReturn:
     """Print a finished sweep, with any `problems` of this run, and exit with its status."""
     recommendation = result.recommend()
+    print_crash(result)
     if as_json:
         more = {
             "mlflow_run_id": result.mlflow_run_id,
@@ -96,7 +107,13 @@ def finish_sweep(result: Result, *, as_json: bool, problems: Iterable[str] = ())
         print_json(recommendation_json(result, recommendation) | more)
     else:
         print_summary(result, problems=problems)
-    raise typer.Exit(0 if recommendation or not result.boundary.diverged else 1)
+    troubled = result.boundary.diverged or result.boundary.ceilings
+    raise typer.Exit(0 if recommendation or not troubled else 1)
+
+
+def print_crash(result: Result) -> None:
+    if traceback := crash_traceback(result):
+        typer.echo(f"Long runs crashed. The first:\n{CONTROL_CHARACTERS.sub('?', traceback)}", err=True)
 
 
 def fail(error: SweepError, *, as_json: bool) -> NoReturn:

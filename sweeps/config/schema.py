@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from stability.comparison import MIN_SEEDS
 from stability.space import Axis, ClipMode
 from sweeps import values
 from sweeps.config.document import Problem
@@ -132,6 +133,12 @@ def _children(value: Any) -> int | Literal["all"]:
     return "all" if _word(value) == "all" else values.whole(value, low=0, high=MAX_BURSTS)
 
 
+def _enough_to_compare(seeds: int) -> int:
+    if 0 < seeds < MIN_SEEDS:
+        raise ValueError(f"fewer than {MIN_SEEDS} seeds cannot show a difference; give more, or 0 to compare nothing")
+    return seeds
+
+
 class MlflowConfig(_Section):
     """Where and how much to log. The server itself comes from MLFLOW_TRACKING_URI."""
 
@@ -155,6 +162,7 @@ class Config(_Section):
     steps: Annotated[int, _whole(MIN_STEPS, MAX_STEPS)] = 200
     seed: Annotated[int, _whole(0, MAX_SEED)] = 0
     confirm_seeds: Annotated[int, _whole(0, MAX_CONFIRM_SEEDS)] = 8
+    compare_seeds: Annotated[int, _whole(0, MAX_CONFIRM_SEEDS), AfterValidator(_enough_to_compare)] = 4
     drift_runs: Annotated[int, _whole(0, MAX_CONFIRM_SEEDS)] = 0
     jit: Annotated[Literal["auto", "xla", "graph"], Word] = "auto"
     sampler: Annotated[Literal["edge", "sobol"], Word] = "edge"

@@ -16,7 +16,6 @@ from mlflow.exceptions import MlflowException
 
 from stability import Boundary, Settings
 from stability.boundary import DEFAULT_RISK
-from stability.drift import Drift
 from stability.longer_runs import with_longer_runs
 from stability.recommendation import Confirmation
 from stability.space import SETTING_NAMES
@@ -28,10 +27,8 @@ ANSWERS = ("safe", *NUMBERS, "too_slow", "reason")
 class BoundaryModel:
     """Answers as `stability check` does. A setting that is left out is the workload's own; a null clip is off."""
 
-    def __init__(
-        self, boundary: Boundary, present: Settings, failed: Sequence[Confirmation], drift: Drift | None = None
-    ) -> None:
-        self._boundary, self._present, self._failed, self._drift = boundary, present, failed, drift
+    def __init__(self, boundary: Boundary, present: Settings, failed: Sequence[Confirmation]) -> None:
+        self._boundary, self._present, self._failed = boundary, present, failed
 
     def predict(self, model_input: pd.DataFrame, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
         risk = (params or {}).get("risk", DEFAULT_RISK)
@@ -40,7 +37,7 @@ class BoundaryModel:
                 f"risk: expected a chance between 0 and 1, such as 0.05, got {risk}."
             )
         verdicts = [self._boundary.check(self._settings(row), risk=risk) for row in model_input.to_dict("records")]
-        verdicts = [with_longer_runs(verdict, self._failed, self._drift) for verdict in verdicts]
+        verdicts = [with_longer_runs(verdict, self._failed) if verdict.safe else verdict for verdict in verdicts]
         # As objects, unknown numbers stay None, and are served as null and not as NaN, which is not JSON.
         # MLflow drops a misspelt column before it gets here, so the answer says which settings were judged.
         rows = [[*(getattr(verdict, name) for name in ANSWERS), str(verdict.settings)] for verdict in verdicts]
@@ -64,6 +61,5 @@ class BoundaryModel:
 def _load_pyfunc(path: str) -> BoundaryModel:
     """The function that MLflow calls in a model's loader module."""
     stored = json.loads(Path(path).read_text(encoding="utf-8"))
-    failed = [Confirmation(**one | {"settings": Settings(**one["settings"])}) for one in stored["failed"]]
-    drift = Drift.from_dict(stored["drift"]) if "drift" in stored else None
-    return BoundaryModel(Boundary.from_dict(stored["boundary"]), Settings(**stored["present"]), failed, drift)
+    failed = [Confirmation.from_dict(one) for one in stored["failed"]]
+    return BoundaryModel(Boundary.from_dict(stored["boundary"]), Settings(**stored["present"]), failed)

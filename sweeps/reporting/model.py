@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -51,10 +51,9 @@ SIGNATURE = ModelSignature(
 def log_boundary(client: MlflowClient, run: Run, result: Result, *, register_as: str | None) -> None:
     """Log this fit unless the run has it. An extended sweep's new fit is a new model, and a new registered version."""
     run_id, experiment_id = run.info.run_id, run.info.experiment_id
-    failed = [asdict(confirmation) for confirmation in result.confirmations if confirmation.failures]
+    failed = [asdict(replace(confirmation, traceback=None)) for confirmation in result.long_runs if confirmation.failed]
     stored = json.dumps(
         {"format": FORMAT, "present": asdict(result.present), "failed": failed, "boundary": result.boundary.to_dict()}
-        | ({"drift": asdict(result.drift)} if result.drift else {})
     )
     fit = hashlib.sha256(f"{run_id}{stored}".encode()).hexdigest()
     found = client.search_logged_models([experiment_id], f"tags.`{FIT_TAG}` = '{fit}'")

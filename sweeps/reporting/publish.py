@@ -85,7 +85,7 @@ def _metrics(result: Result, recommendation: Recommendation | None) -> dict[str,
     confirmation = recommendation.confirmation if recommendation else None
     recommended = (*SETTING_NAMES, "risk", "risk_upper_bound")
     return {
-        "bursts": sum(result.outcomes.values()),
+        "bursts": result.bursts,
         **{f"outcomes.{outcome}": count for outcome, count in result.outcomes.items()},
         "edge_learning_rate": verdict.edge_learning_rate,
         "max_safe_learning_rate": verdict.max_safe_learning_rate,

@@ -9,7 +9,6 @@ from scipy.special import ndtri
 
 from stability import Boundary, Settings
 from stability.boundary import BAND, Edge
-from stability.outcome import LEARNED_GAIN
 from stability.space import ROUNDING, Floats
 
 # The risks at which a map's shade darkens.
@@ -33,7 +32,7 @@ class Zones:
 def zones_of(boundary: Boundary, slices: Sequence[Settings]) -> list[Zones | None]:
     """The zones in the slice of each settings; None where it was not swept or its batch size is ruled out."""
     rates = boundary.space.learning_rate
-    known = [s for s in slices if _is_known(boundary, s)]
+    known = [s for s in slices if boundary.covers(s)]
     if not known:
         return [None] * len(slices)
     contours = _contours(boundary, known)
@@ -51,11 +50,6 @@ def zones_of(boundary: Boundary, slices: Sequence[Settings]) -> list[Zones | Non
             edge=Edge(rate=rate, low=low, high=high) if boundary.has_edge and 0 < rate < math.inf else None,
         )
     return [found.get(settings) for settings in slices]
-
-
-def _is_known(boundary: Boundary, settings: Settings) -> bool:
-    swept = not set(boundary.space.outside(settings)) - {"learning_rate"}
-    return swept and not boundary.exclusion(settings.batch_size)
 
 
 def _at(slices: Sequence[Settings], log_rates: Floats) -> list[Settings]:
@@ -83,11 +77,11 @@ def _slow_limits(boundary: Boundary, slices: Sequence[Settings], edges: Floats) 
     grid = np.linspace(math.log(rates.low), math.log(rates.high), PROGRESS_RATES)
     gains = np.array([boundary.progress.likely_gains(_at(slices, np.full(len(slices), x))) for x in grid])
     gains[np.exp(grid)[:, None] >= edges] = -np.inf
-    limits = edges.copy()
+    limits, learned = edges.copy(), boundary.progress.learned_gain
     for index, column in enumerate(gains.T):
-        if column[best := int(np.argmax(column))] < LEARNED_GAIN:
+        if column[best := int(np.argmax(column))] < learned:
             continue
-        slow = np.flatnonzero(column[:best] < LEARNED_GAIN)
+        slow = np.flatnonzero(column[:best] < learned)
         around = slice(slow[-1], slow[-1] + 2) if len(slow) else None
-        limits[index] = math.exp(np.interp(LEARNED_GAIN, column[around], grid[around])) if around else 0.0
+        limits[index] = math.exp(np.interp(learned, column[around], grid[around])) if around else 0.0
     return limits

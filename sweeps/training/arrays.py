@@ -15,24 +15,26 @@ from sweeps.training.batches import Batch, Run
 DEFAULT_BATCH_SIZE = 32
 # Enough examples to fit a constant output to, even over hundreds of classes.
 SAMPLE_ROWS = 2048
+# Enough to tell a gain of 3% over a constant output from none, or to hold dozens of a class of 1%.
+WIDE_ROWS = 8192
 SAMPLE_BYTES = 32 * 2**20
 MIN_SAMPLE_ROWS = 64
 # Starting an epoch costs `fit` as much as dozens of small steps, so shorter epochs reach it as one sequence.
 SHORT_EPOCH_STEPS = 100
 
 
-def sample_rows(row_bytes: int) -> int:
-    return max(min(SAMPLE_ROWS, SAMPLE_BYTES // row_bytes), MIN_SAMPLE_ROWS)
+def sample_rows(row_bytes: int, most: int = SAMPLE_ROWS) -> int:
+    return max(min(most, SAMPLE_BYTES // row_bytes), MIN_SAMPLE_ROWS)
 
 
-def _whole_lists(nest: Any) -> Any:
+def whole_lists(nest: Any) -> Any:
     """Turn lists of plain numbers into arrays, so that they are not taken for lists of inputs."""
     if isinstance(nest, Mapping):
-        return {key: _whole_lists(value) for key, value in nest.items()}
+        return {key: whole_lists(value) for key, value in nest.items()}
     if not isinstance(nest, list | tuple):
         return nest
     first = next(iter(tf.nest.flatten(nest[:1])), None)
-    return np.asarray(nest) if np.isscalar(first) else tuple(_whole_lists(item) for item in nest)
+    return np.asarray(nest) if np.isscalar(first) else tuple(whole_lists(item) for item in nest)
 
 
 class ArraySource:
@@ -42,7 +44,7 @@ class ArraySource:
     def __init__(
         self, data: Batch, *, batch_size: int | None, shuffle: bool, class_weight: Mapping[Any, float] | None
     ) -> None:
-        given = tuple(_whole_lists(part) for part in data)
+        given = tuple(whole_lists(part) for part in data)
         self._fit = dict(zip(("x", "y", "sample_weight"), given, strict=False))
         self._fit |= {"shuffle": shuffle, "class_weight": class_weight}
         self._shuffle = shuffle
@@ -78,6 +80,15 @@ class ArraySource:
         rows = np.random.default_rng(0).choice(self._rows, min(sample_rows(self._row_bytes), self._rows), replace=False)
         return [self.take(rows)]
 
+    def wide_sample(self) -> list[Batch]:
+        count = min(sample_rows(self._row_bytes, WIDE_ROWS), self._rows)
+        return [self.take(np.random.default_rng(1).choice(self._rows, count, replace=False))]
+
+    def divided(self, count: int, seed: int) -> tuple[Any, Any]:
+        """`count` rows to set aside, and the others. Data that is trained on in order gives its last ones."""
+        rows = np.random.default_rng([seed, 1]).permutation(self._rows) if self._shuffle else np.arange(self._rows)
+        return np.sort(rows[-count:]), np.sort(rows[:-count])
+
     def order(self, batch_size: int, steps: int, seed: int) -> list[Any]:
         """The rows of each step."""
         return [rows[:size] for rows, size in zip(*self._padded_order(batch_size, steps, seed), strict=True)]
@@ -100,14 +111,24 @@ class ArraySource:
         return tensors
 
     def runs(self, batch_size: int, steps: int, seed: int, *, pad: bool) -> Iterator[Run]:
+        return self._runs(*self._padded_order(batch_size, steps, seed), pad=pad)
+
+    def runs_among(self, rows: Any, batch_size: int, steps: int, seed: int, *, pad: bool) -> Iterator[Run]:
+        """Runs over only these rows. One epoch flows into the next, so no batch is shorter than the user's own."""
+        random, batch_size = np.random.default_rng(seed), min(batch_size, self._rows)
+        epochs = range(math.ceil(steps * batch_size / len(rows)))
+        order = np.concatenate([random.permutation(rows) if self._shuffle else rows for _ in epochs])
+        return self._runs(order[: steps * batch_size].reshape(steps, -1), np.full(steps, batch_size), pad=pad)
+
+    def _runs(self, order: Any, sizes: Any, *, pad: bool) -> Iterator[Run]:
+        steps, batch_size = order.shape
         if self.resident:
-            rows, sizes = (part.astype(np.int32) for part in self._padded_order(batch_size, steps, seed))
-            return iter([Run(chunk=self._tensors, rows=rows, sizes=sizes, start=0, stop=steps)])
-        batch_size = min(batch_size, self._rows)
+            rows = order.astype(np.int32)
+            return iter([Run(chunk=self._tensors, rows=rows, sizes=sizes.astype(np.int32), start=0, stop=steps)])
         window = batches.chunk_steps(steps, batch_size * self._row_bytes)
         short_batches = math.ceil(window / math.ceil(self._rows / batch_size))
         return batches.grouped(
-            self.order(batch_size, steps, seed),
+            [rows[:size] for rows, size in zip(order, sizes, strict=True)],
             window=window,
             shape=len,
             joined=lambda rows: self.take(np.concatenate(rows)),
@@ -120,8 +141,9 @@ class ArraySource:
     def seek(self, batch_size: int, position: int) -> None:
         """The seed alone decides the order of arrays."""
 
-    def fit_arguments(self, batch_size: int, steps: int, seed: int, *, vary_order: bool) -> dict[str, Any]:
-        if not vary_order and self._rows >= SHORT_EPOCH_STEPS * batch_size:
+    def fit_arguments(self, batch_size: int, steps: int, seed: int) -> dict[str, Any]:
+        # `fit` shuffles arrays alike under every seed, so it gets them whole only where it does not shuffle.
+        if not self._shuffle and self._rows >= SHORT_EPOCH_STEPS * batch_size:
             return self._fit | {"batch_size": batch_size}
         if not self.resident:
             return {"x": (self.take(rows) for rows in self.order(batch_size, steps, seed)), "shuffle": False}

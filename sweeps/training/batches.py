@@ -50,6 +50,9 @@ class Source(Protocol):
     def sample(self) -> list[Batch]:
         """Examples from across the data, the same in every process."""
 
+    def wide_sample(self) -> list[Batch]:
+        """The same with more examples, in a random order."""
+
     def runs(self, batch_size: int, steps: int, seed: int, *, pad: bool) -> Iterator[Run]:
         """The batches of one burst, as `fit` would cut them."""
 
@@ -57,11 +60,8 @@ class Source(Protocol):
 
     def seek(self, batch_size: int, position: int) -> None: ...
 
-    def fit_arguments(self, batch_size: int, steps: int, seed: int, *, vary_order: bool) -> dict[str, Any]:
-        """What to pass to plain `fit` to train on this data at a batch size.
-
-        `fit` shuffles arrays alike under every seed. With `vary_order` the seed decides their order.
-        """
+    def fit_arguments(self, batch_size: int, steps: int, seed: int) -> dict[str, Any]:
+        """What to pass to plain `fit` to train on this data at a batch size, in an order that the seed decides."""
 
 
 def leaves(nest: Any) -> list[Any]:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from sweeps.errors import InputError
 from sweeps.training import batches, internals
-from sweeps.training.arrays import ArraySource
+from sweeps.training.arrays import ArraySource, whole_lists
 from sweeps.training.batches import Batch
 from sweeps.training.initial import Origins, carried_states
 from sweeps.training.streams import StreamSource, is_stream
@@ -21,9 +21,10 @@ from sweeps.workload import users_code
 
 Build = Callable[[], Any]
 
-FIT_KEYS = {"x", "y", "sample_weight", "class_weight", "batch_size", "shuffle"}
+VALIDATION_KEYS = ("validation_data", "validation_split")
+FIT_KEYS = {"x", "y", "sample_weight", "class_weight", "batch_size", "shuffle", *VALIDATION_KEYS}
 # These arguments of `fit` do not change what a step does.
-IGNORED_FIT_KEYS = {"epochs", "verbose", "steps_per_epoch", "validation_data", "validation_steps"}
+IGNORED_FIT_KEYS = {"epochs", "verbose", "steps_per_epoch", "validation_steps", "validation_batch_size"}
 OWN_LOOP_HINT = "Sweep it as an own loop: a generator that yields each step's loss (docs/own-model.md, Own loops)."
 
 
@@ -36,6 +37,7 @@ class Built:
     origins: Origins
     example: Batch  # a small batch, as tensors
     randomness: frozenset[bytes]  # the global generators' states after `build`; they repeat if it seeds them
+    validation: Any = None  # as `fit` takes it
 
 
 def build_workload(build: Build, *, seed: int, like: Built | None = None, with_optimizer: bool = True) -> Built:
@@ -48,7 +50,7 @@ def build_workload(build: Build, *, seed: int, like: Built | None = None, with_o
         states = (random.getstate(), np.random.get_state(), tf.compat.v1.get_seed(0))
         _check_model(model, like, name)
         with users_code("Reading the data"):
-            source = _source(arguments, model, reopen=lambda: _call(build, name)[1]["x"])
+            source = source_of(arguments, model, reopen=lambda: _call(build, name)[1]["x"])
             if isinstance(source, StreamSource):
                 source.like(like.source) if like and isinstance(like.source, StreamSource) else source.survey()
             rows = None
@@ -65,7 +67,10 @@ def build_workload(build: Build, *, seed: int, like: Built | None = None, with_o
     if not model.trainable_weights:
         raise InputError("The model has no trainable weights. Unfreeze the layers that should learn.")
     randomness = frozenset(repr(state).encode() for state in states)
-    return Built(model=model, source=source, origins=origins, example=example, randomness=randomness)
+    validation = arguments.get("validation_data")
+    return Built(
+        model=model, source=source, origins=origins, example=example, randomness=randomness, validation=validation
+    )
 
 
 def is_stateful(model: keras.Model) -> bool:
@@ -151,7 +156,20 @@ def _call(build: Build, name: str) -> tuple[keras.Model, dict[str, Any]]:
             f"`{name}` returned {', '.join(unknown)} among the arguments of `fit`, and a sweep takes only "
             f"{', '.join(sorted(FIT_KEYS))}. Leave the others out; named inputs go in a tuple: `({{...}}, y)`."
         )
-    return model, arguments
+    return model, _with_validation_split(arguments)
+
+
+def _with_validation_split(arguments: dict[str, Any]) -> dict[str, Any]:
+    """As in `fit`, the last rows become the validation data, unless that is given."""
+    if not (share := arguments.get("validation_split")) or arguments.get("validation_data") is not None:
+        return arguments
+    if is_stream(arguments["x"]) or callable(arguments["x"]) or not isinstance(share, float) or not 0 < share < 1:
+        raise InputError("`validation_split` is a share between 0 and 1 of arrays. Else give `validation_data`.")
+    keys = [key for key in ("x", "y", "sample_weight") if arguments.get(key) is not None]
+    arrays = batches.each(batches.as_array, tuple(whole_lists(arguments[key]) for key in keys))
+    count = int(batches.size(arrays) * (1 - share))
+    kept = dict(zip(keys, batches.cut(arrays, slice(count)), strict=True))
+    return arguments | kept | {"validation_data": batches.cut(arrays, slice(count, None))}
 
 
 def _check_model(model: keras.Model, earlier: Built | None, name: str) -> None:
@@ -186,7 +204,9 @@ def _items(value: Any) -> list[Any]:
     )
 
 
-def _source(arguments: dict[str, Any], model: keras.Model, *, reopen: Callable[[], Any]) -> ArraySource | StreamSource:
+def source_of(
+    arguments: dict[str, Any], model: keras.Model, *, reopen: Callable[[], Any]
+) -> ArraySource | StreamSource:
     x, y, weights = (arguments.get(key) for key in ("x", "y", "sample_weight"))
     options = {
         "batch_size": arguments.get("batch_size"),

@@ -1,8 +1,10 @@
 """A confirmation run: a new model from `build`, the settings applied, and plain `model.fit`."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -10,9 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from stability import Trace
+from stability.outcome import LEARNED_GAIN, gain
 from sweeps.tasks import Burst
 from sweeps.training.built import Built
 from sweeps.training.clipping import NOTHING_MEASURED
+from sweeps.training.close_look import first_groups, looked_at
 from sweeps.training.loop import step_loss
 from sweeps.training.observer import Observer
 from sweeps.training.probe import Yardstick
@@ -48,25 +52,39 @@ class _Recorder(keras.callbacks.Callback):
                 return
 
 
-def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None, *, vary_order: bool) -> Trace:
+def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None) -> Trace:
     """Train a model that already has the burst's settings."""
     model, batch_size = built.model, burst.settings.batch_size
     observer = Observer(built, yardstick, reused=False)
     start = observer.measure()
     first = [tf.identity(weight.value) for weight in model.trainable_weights]
     traces = []
+    looks_closely = burst.rule > 1 and yardstick is not None and bool(yardstick.groups)
+    before = np.empty(0)
+    if looks_closely and yardstick and start is not None and gain(start[0], yardstick.constant_loss) >= LEARNED_GAIN:
+        before = observer.settled_losses(first_groups(yardstick))
 
     def at_end(losses: list[float]) -> None:
         record = np.column_stack([losses, np.tile(NOTHING_MEASURED, (len(losses), 1))])
         trace = observer.trace(record, first=first, start=start, batch_size=batch_size, clip=None)
-        traces.append(replace(trace, gradient_norms=np.empty(0), skipped_steps=0))  # `fit` shows no gradients
+        trace = replace(trace, gradient_norms=np.empty(0), skipped_steps=0)  # `fit` shows no gradients
+        end = partial(observer.settled_losses, batch_size=batch_size)
+        traces.append(looked_at(trace, yardstick, end=end, start=lambda _: before) if looks_closely else trace)
 
-    data = built.source.fit_arguments(batch_size, burst.steps, burst.seed, vary_order=vary_order)
+    data = built.source.fit_arguments(batch_size, burst.steps, burst.seed)
     # An epoch's end may cut an execution short, so only a run that is one epoch has longer ones.
     one_epoch = data.get("steps_per_epoch") == burst.steps and not model.run_eagerly
     model.steps_per_execution = math.gcd(burst.steps, MAX_EXECUTION_STEPS) if one_epoch else 1
     recorder = _Recorder(model, burst.steps, at_end)
+    _stop_autologging()
     model.fit(**data, epochs=burst.steps, verbose=0, callbacks=[recorder])
     if not traces:
         raise RuntimeError(f"`fit` ended before {burst.steps} steps: the data ran out, or the model stopped training.")
     return traces[0]
+
+
+def _stop_autologging() -> None:
+    """A workload's `mlflow.autolog()` would log each of our runs among the user's own, and save its model."""
+    if (mlflow := sys.modules.get("mlflow")) and hasattr(keras.Model.fit, "__wrapped__"):
+        mlflow.tensorflow.autolog(disable=True)
+        mlflow.keras.autolog(disable=True)

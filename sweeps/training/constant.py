@@ -19,6 +19,8 @@ MAX_ITERATIONS = 40
 # Probabilities are kept this far from 0 and 1 when they are turned into a starting point.
 TINY = 1e-6
 
+ConstantLoss = Callable[[Sequence[Batch]], float]
+
 
 def data_loss(model: keras.Model, batch: Batch, outputs: Any, *, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
     """The loss of `outputs` without regularizers and added losses, and the sum of those."""
@@ -43,9 +45,9 @@ class _Output:
             self.activation, self.start = tf.nn.sigmoid, np.log(inside / (1 - inside))
 
 
-def constant_loss(model: keras.Model, spec: Batch, sample: Sequence[Batch], probe: Sequence[Batch]) -> float | None:
-    """Fit a constant on `sample` and return its loss on `probe`; None if the loss does not depend on outputs."""
-    first = internals.forward(model, batches.each(tf.constant, probe[0])[0], training=False)
+def fit_constant(model: keras.Model, spec: Batch, sample: Sequence[Batch], example: Batch) -> ConstantLoss | None:
+    """Fit a constant on `sample`, and return its loss as a function; None if the loss does not depend on outputs."""
+    first = internals.forward(model, batches.each(tf.constant, example)[0], training=False)
     outputs = [_Output(np.asarray(tf.cast(output, tf.float32))) for output in batches.leaves(first)]
     splits = np.cumsum([len(output.start) for output in outputs])[:-1]
 
@@ -99,5 +101,4 @@ def constant_loss(model: keras.Model, spec: Batch, sample: Sequence[Batch], prob
             )
     scored = [(evaluate(candidate, sample)[0], index) for index, candidate in enumerate(candidates)]
     finite = [pair for pair in scored if math.isfinite(pair[0])]
-    loss = evaluate(candidates[min(finite)[1]], probe)[0] if finite else math.nan
-    return loss if math.isfinite(loss) else None
+    return (lambda data: evaluate(candidates[min(finite)[1]], data)[0]) if finite else None

@@ -44,7 +44,7 @@ def inspect_trainer(trainer: "KerasTrainer", workers: int) -> Profile:
         inert["batch_size"] = "a stateful RNN keeps a state for each row of a batch"
     elif source.fixed_batch_size:
         inert["batch_size"] = f"the batches differ in shape, so they cannot be cut anew. {FUNCTION_HINT}"
-    notes = [mode_note, _warmup_note(trainer)]
+    notes = [mode_note, _warmup_note(trainer), trainer.held_out.note]
     if updates < config.steps:
         notes.append(f"Gradients accumulate, so a burst makes {updates} updates. The risk speaks of no more than that.")
     if not measurable:
@@ -70,6 +70,8 @@ def inspect_trainer(trainer: "KerasTrainer", workers: int) -> Profile:
         inert=inert,
         notes=tuple(note for note in notes if note),
         hardware=gpus[0] if gpus else "CPU",
+        assumed=() if trainer.rate.own else ("learning_rate",),
+        held_out=trainer.held_out.kind,
         weight_shapes=tuple(tuple(weight.shape) for weight in model.weights),
     )
 

@@ -58,6 +58,19 @@ class Observer:
         with np.errstate(invalid="ignore"):
             return np.asarray(np.average(rows, axis=0, weights=[len(example[0]) for example in self._examples]))
 
+    def settled_losses(self, groups: Sequence[Batch], batch_size: int = SETTLE_ROWS) -> Floats:
+        """The loss on each group of examples, measured as the probe is."""
+        with self._undone():
+            if self._norms and self._yardstick:
+                self._settle(self._settling_passes(self._yardstick, self._declared_batch_size or batch_size))
+            return self.plain_losses(groups)
+
+    def plain_losses(self, groups: Sequence[Batch], evaluate: Any = None) -> Floats:
+        """The same with the layer statistics as they are. `evaluate` is for examples of another structure."""
+        evaluate = evaluate or self._evaluate
+        with self._undone():
+            return np.array([evaluate(*map(tf.constant, batches.leaves(g))).numpy()[0] for g in groups], dtype=float)
+
     @property
     def needs_one_pass(self) -> bool:
         """Whether a measure is one forward pass: the examples are one batch, and no statistics need settling."""

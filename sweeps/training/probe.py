@@ -1,5 +1,6 @@
 """Choose the fixed examples on which a model is measured, and find a constant output's loss on them."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,10 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from stability.space import Floats
 from sweeps.training import batches, internals
 from sweeps.training.batches import Batch, Source
 from sweeps.training.built import Built, has_own_step, is_stateful, traced
-from sweeps.training.constant import constant_loss, data_loss
+from sweeps.training.constant import ConstantLoss, data_loss, fit_constant
 from sweeps.training.loop import loss_in
 
 # Enough examples to tell a tenth's gain from none, at a few percent of a burst's cost.
@@ -20,14 +22,18 @@ PROBE_ROWS = 256
 PROBE_BATCH_BYTES = 2**20
 # A custom step whose loss is within this share of `compute_loss` optimizes that same loss.
 SAME_LOSS = 0.25
+# The wider sample is cut into at least this many groups if it can be, of at most so many rows.
+GROUPS, GROUP_ROWS = 16, 64
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Yardstick:
     """Fixed examples, and a constant output's loss on them."""
 
     examples: list[Batch]
     constant_loss: float
+    groups: list[Batch]  # a wider sample, for a closer look
+    group_constants: Floats
 
 
 def make_yardstick(built: Built) -> Yardstick | None:
@@ -40,14 +46,29 @@ def make_yardstick(built: Built) -> Yardstick | None:
         examples, sample = (
             split(data, exact or size, whole=bool(exact)) for data in (_spread_over_targets(source), source.sample())
         )
-        loss = constant_loss(model, source.spec, sample, examples)
-        if loss is None or (has_own_step(model) and not _step_uses_compute_loss(model, examples[0])):
+        constant = fit_constant(model, source.spec, sample, examples[0])
+        if constant is None or not math.isfinite(loss := constant(examples)):
+            return None
+        groups, constants = _groups(source, constant, exact or size, exact=bool(exact))
+        if has_own_step(model) and not _step_uses_compute_loss(model, examples[0]):
             return None
     except Exception:
         if has_own_step(model):
             return None
         raise
-    return Yardstick(examples=[batches.each(tf.constant, batch) for batch in examples], constant_loss=loss)
+    examples = [batches.each(tf.constant, batch) for batch in examples]
+    return Yardstick(examples=examples, constant_loss=loss, groups=groups, group_constants=constants)
+
+
+def _groups(source: Source, constant: ConstantLoss, most: int, *, exact: bool) -> tuple[list[Batch], Floats]:
+    """The wider sample in groups of one size, and the constant's loss on each. None if it fails on any."""
+    wide = source.wide_sample()
+    size = min(max(sum(map(batches.size, wide)) // GROUPS, 2), GROUP_ROWS, most, max(map(batches.size, wide)))
+    groups = split(wide, most if exact else size, whole=True)
+    with contextlib.suppress(tf.errors.OpError):  # the diagnosis names the rows to blame
+        if np.isfinite(constants := np.array([constant([group]) for group in groups])).all():
+            return groups, constants
+    return [], np.empty(0)
 
 
 def _spread_over_targets(source: Source) -> list[Batch]:

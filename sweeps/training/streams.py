@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from sweeps.errors import InputError
 from sweeps.training import batches, internals
-from sweeps.training.arrays import DEFAULT_BATCH_SIZE, sample_rows
+from sweeps.training.arrays import DEFAULT_BATCH_SIZE, WIDE_ROWS, sample_rows
 from sweeps.training.batches import Batch, Run
 
 # An unbatched dataset is read this many examples at a time, and cut to size afterwards.
@@ -61,7 +61,7 @@ class Reader:
     def __init__(
         self, data: Any, *, reopen: Callable[[], Any], shuffle: bool, class_weight: Mapping[Any, float] | None
     ) -> None:
-        self.position = 0
+        self.position = self.order_seed = 0
         self._data, self._reopen, self._shuffle, self._class_weight = data, reopen, shuffle, class_weight
         self._epochs = 0
         self._epoch: Iterator[Any] | None = None
@@ -104,7 +104,7 @@ class Reader:
             data.on_epoch_begin()
             order = list(range(data.num_batches or 0))
             if self._shuffle:
-                random.Random(self._epochs).shuffle(order)
+                random.Random(self.order_seed + self._epochs).shuffle(order)
             yield from itertools.count() if data.num_batches is None else order
             data.on_epoch_end()
 
@@ -186,6 +186,7 @@ class StreamSource:
         self.unbatched = isinstance(data, tf.data.Dataset) and not is_batched(data, model)
         self._readers: dict[int | None, Reader] = {}
         self._sample: list[Batch] = []
+        self._wide: list[Batch] = []
         self._declared: Any = None
         self._drop_remainder = False
         self.own_batch_size = batch_size or DEFAULT_BATCH_SIZE
@@ -199,14 +200,18 @@ class StreamSource:
         if not self._by_size and not self.unbatched:
             self.own_batch_size = batches.size(first)
         keep = max(sample_rows(batches.row_bytes(first)) // batches.size(first), 2)
-        self._sample, chooser = [first], random.Random(0)
+        keep_wide = max(sample_rows(batches.row_bytes(first), WIDE_ROWS) // batches.size(first), 2)
+        self._sample, self._wide = [first], [first]
+        reservoirs = ((self._sample, keep, random.Random(0)), (self._wide, keep_wide, random.Random(1)))
         for seen, batch in zip(range(1, min(keep * SAMPLE_REACH, MAX_SAMPLE_READS)), readable, strict=False):
-            if len(self._sample) < keep:
-                self._sample.append(batch)
-            elif (slot := chooser.randrange(seen + 1)) < keep:
-                self._sample[slot] = batch
-        chooser.shuffle(self._sample)
-        self.spec = batches.spec_of(self._sample)
+            for kept, room, chooser in reservoirs:
+                if len(kept) < room:
+                    kept.append(batch)
+                elif (slot := chooser.randrange(seen + 1)) < room:
+                    kept[slot] = batch
+        for kept, _, chooser in reservoirs:
+            chooser.shuffle(kept)
+        self.spec = batches.spec_of(self._sample + self._wide)
         self.shapes_vary = any(None in spec.shape[1:] for spec in batches.leaves(self.spec))
         self.fixed_batch_size = self.shapes_vary and not self._by_size
         declared = batches.leaves(self._declared)
@@ -241,6 +246,9 @@ class StreamSource:
     def sample(self) -> list[Batch]:
         return self._sample if self.shapes_vary else [batches.join(self._sample)]
 
+    def wide_sample(self) -> list[Batch]:
+        return self._wide if self.shapes_vary else [batches.join(self._wide)]
+
     def runs(self, batch_size: int, steps: int, seed: int, *, pad: bool) -> Iterator[Run]:
         window = batches.chunk_steps(steps, batch_size * batches.row_bytes(self._sample[0]))
 
@@ -265,7 +273,7 @@ class StreamSource:
             with contextlib.suppress(tf.errors.OpError):  # the recorded worker read past it too
                 reader.read()
 
-    def fit_arguments(self, batch_size: int, steps: int, seed: int, *, vary_order: bool) -> dict[str, Any]:
+    def fit_arguments(self, batch_size: int, steps: int, seed: int) -> dict[str, Any]:
         if self._by_size:
             data = self._made(batch_size)
         elif self.unbatched:
@@ -277,6 +285,7 @@ class StreamSource:
         else:
             data = None
         if data is None or isinstance(data, Iterator):
+            self.reader(batch_size).order_seed = seed
             return {"x": self.batches(batch_size), "shuffle": False}
         return {"x": data, "shuffle": self._shuffle, "class_weight": self._class_weight}
 

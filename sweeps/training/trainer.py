@@ -1,8 +1,8 @@
 """A Keras workload in a worker: built and traced once, then reset for each burst."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import keras
 import numpy as np
@@ -15,11 +15,13 @@ from sweeps.config import Config
 from sweeps.tasks import Burst, Diagnose, Mode, Profile
 from sweeps.training import internals
 from sweeps.training.apply import apply_settings
-from sweeps.training.batches import Run
+from sweeps.training.batches import Batch, Run
 from sweeps.training.built import Build, build_workload
 from sweeps.training.checks import diagnose_model
 from sweeps.training.clipping import Clipper, own_clipping
+from sweeps.training.close_look import looked_at
 from sweeps.training.confirm import fit_and_trace
+from sweeps.training.held_out import HeldOutData
 from sweeps.training.initial import Restart, fingerprint, random_weights, redraw, seed_states, select_scaled
 from sweeps.training.inspection import inspect_trainer
 from sweeps.training.loop import LARGEST, LOSS, Loop
@@ -70,6 +72,10 @@ class KerasTrainer:
         return Observer(self.built, self.yardstick)
 
     @cached_property
+    def held_out(self) -> HeldOutData:
+        return HeldOutData(self.built, self.yardstick, self.observer)
+
+    @cached_property
     def one_call(self) -> OneCall:
         return OneCall(self.restart, self.rate, self.loop, self.observer)
 
@@ -92,7 +98,26 @@ class KerasTrainer:
             record, trace = self.one_call.train(next(runs), settings=settings, seed=seed, steps=steps)
         else:
             record, trace = self._call_by_call(runs, burst)
-        return replace(trace, non_finite_variable=self._first_to_blow_up(record) or trace.non_finite_variable)
+        return self._completed(trace, record, burst)
+
+    def compare(self, burst: Burst) -> tuple[Trace, tuple[float, ...]]:
+        if self.held_out.kind is None:
+            return self.burst(burst), ()
+        settings, first, start = burst.settings, *self._begin(burst)
+        record, losses = self.held_out.train(burst, partial(self.loop.train, mode=burst.mode, clip=settings.clip))
+        trace = self.observer.trace(
+            record, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip
+        )
+        return self._completed(trace, record, burst), losses
+
+    def _completed(self, trace: Trace, record: Floats, burst: Burst) -> Trace:
+        def at_start(groups: Sequence[Batch]) -> Floats:
+            self.restart(burst.seed, burst.settings.init_scale)
+            return self.observer.settled_losses(groups)
+
+        trace = replace(trace, non_finite_variable=self._first_to_blow_up(record) or trace.non_finite_variable)
+        at_end = partial(self.observer.settled_losses, batch_size=burst.settings.batch_size)
+        return looked_at(trace, self.yardstick, end=at_end, start=at_start) if burst.rule > 1 else trace
 
     def takes_one_call(self, mode: Mode) -> bool:
         """Whether a burst is small enough that the calls around its loop would weigh."""
@@ -101,13 +126,17 @@ class KerasTrainer:
         small = mode == "xla" and self.built.source.resident and observer.needs_one_pass
         return small and not self.loop.uses_global_randomness
 
-    def _call_by_call(self, runs: Iterable[Run], burst: Burst) -> tuple[Floats, Trace]:
+    def _begin(self, burst: Burst) -> tuple[list[tf.Tensor], Floats | None]:
+        """Put the model at the start of a burst, and return its first weights and its measure there."""
         settings, observer = burst.settings, self.observer
         if self.loop.uses_global_randomness or burst.mode == "eager":
             tf.random.set_seed(burst.seed)  # restarts `tf.random`, at the price of instantiating the graph again
         first = self.restart(burst.seed, settings.init_scale)
         self.rate.set(settings.learning_rate, burst.steps)
-        start = observer.measure()
+        return first, observer.measure()
+
+    def _call_by_call(self, runs: Iterable[Run], burst: Burst) -> tuple[Floats, Trace]:
+        settings, observer, first, start = burst.settings, self.observer, *self._begin(burst)
         record = self.loop.train(runs, mode=burst.mode, clip=settings.clip)
         trace = observer.trace(record, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip)
         return record, trace
@@ -135,7 +164,7 @@ class KerasTrainer:
             scaled=self.scaled,
             within_steps=burst.steps,
         )
-        return fit_and_trace(fresh, burst, yardstick, vary_order=not initializers)
+        return fit_and_trace(fresh, burst, yardstick)
 
     @staticmethod
     def _draws(model: keras.Model, drawn: Iterable[int]) -> set[bytes]:

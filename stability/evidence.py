@@ -1,0 +1,182 @@
+"""What the bursts themselves allow, whatever the fitted edge says.
+
+A smooth edge carries "safe" into places where nothing ran, and across places where every run failed. So a slice's
+safe rates are also capped by the survivors near it, and by *holes*: boxes of settings that hold failures which the edge
+does not explain, and no survivor. A hole is taken to reach as far as any box around it can without meeting a survivor.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stability.observation import Observation
+from stability.outcome import Outcome
+from stability.space import Floats, Settings, Space, show
+
+# A point is the logs of the four settings. This stands for the log of "off", far above any threshold's.
+OFF = 100.0
+RATE, BATCH, INIT, CLIP = range(4)
+# A survivor supports slices within these factors of its batch size, init scale and clip, one setting at a time.
+SUPPORT = np.log([2.01, 2.01, 3.2])
+# A failure that is part of no larger hole counts only within these factors, in all three at once.
+NEARBY = np.log([1.0, 1.6, 2.0]) + 1e-3
+# A burst that diverged where the fit gives it less than this risk is unexplained.
+UNEXPLAINED = 0.2
+# No risk is trusted to be lower than this, so that one stray failure never makes a large hole.
+LEAST_RISK = 0.03
+# Failures form a hole if the chance that they would all happen is below exp(-SURPRISE), which allows for the hundreds
+# of boxes in which they could have gathered.
+SURPRISE = 6.5
+# Boxes are grown around at most this many failures, as the work grows with their square.
+MAX_SUSPECTS = 300
+STORED_DECIMALS = 7
+UNSUPPORTED = "No burst near these settings survived, so nothing shows that they are safe."
+UNSUPPORTED_RATE = "No burst near these settings survived at a rate this high."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hole:
+    """A box from the point `low` to the point `high`. Survivors above the rate `top` say nothing about it."""
+
+    low: list[float]
+    high: list[float]
+    top: float
+    reason: str
+    local: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Evidence:
+    """The points at which bursts survived, and the holes among them."""
+
+    space: Space
+    survivors: Floats
+    holes: tuple[Hole, ...] = ()
+
+    @classmethod
+    def of(
+        cls, space: Space, observations: Sequence[Observation], risks: Floats | None = None, trend: Floats | None = None
+    ) -> "Evidence":
+        """`risks` are each burst's under the fit, and `trend` under a fit too stiff to bend around a hole."""
+        points = points_of([o.settings for o in observations])
+        crashed = np.array([o.outcome is Outcome.ERROR for o in observations])
+        diverged = np.array([o.outcome.diverged for o in observations])
+        survivors, holes = points[~crashed & ~diverged], []
+        for group in _gathered(points, crashed, survivors):
+            # Crashes elsewhere show how often a burst crashes for no reason that lies in its settings.
+            chance = (crashed.sum() - len(group) + 0.5) / (len(points) - len(group) + 1)
+            large = len(group) > 1 and -len(group) * math.log(chance) > SURPRISE + math.log(len(group))
+            for part in [group] if large else group[:, None]:
+                holes.append(_hole(points[part], survivors, [observations[i] for i in part], local=not large))
+        if risks is not None and trend is not None:
+            chances = np.maximum(np.minimum(risks, trend), LEAST_RISK)
+            for group in _gathered(points, diverged & (chances < UNEXPLAINED), survivors):
+                large = -np.log(chances[group]).sum() > SURPRISE
+                for part in [group] if large else group[risks[group] < UNEXPLAINED, None]:
+                    holes.append(_hole(points[part], survivors, [observations[i] for i in part], local=not large))
+        return cls(space=space, survivors=survivors, holes=tuple(holes))
+
+    def caps(self, slices: Sequence[Settings]) -> list[tuple[float, str]]:
+        """For each slice, the highest rate that the bursts allow there (0 if none), and why no higher one."""
+        known: dict[tuple[float, ...], tuple[float, str]] = {}
+        found = []
+        for settings, point in zip(slices, points_of(slices), strict=True):
+            # A batch size that was not swept needs the support of the swept ones on both sides.
+            keys = [(round(math.log(size), STORED_DECIMALS), *point[INIT:]) for size in self._around(settings)]
+            known |= {key: self._cap(np.array(key)) for key in keys if key not in known}
+            found.append(min(known[key] for key in keys))
+        return found
+
+    def hole_cap(self, settings: Settings) -> float:
+        """The highest rate in a slice that no large hole may reach."""
+        (point,) = points_of([settings])
+        return math.exp(min((self._below(h, point[BATCH:]) for h in self.holes if not h.local), default=math.inf))
+
+    def _around(self, settings: Settings) -> set[float]:
+        sizes, size = self.space.batch_size.points, settings.batch_size
+        return {max((s for s in sizes if s <= size), default=size), min((s for s in sizes if s >= size), default=size)}
+
+    def _cap(self, at: Floats) -> tuple[float, str]:
+        apart = np.abs(self.survivors[:, BATCH:] - at)
+        near, alike = apart <= SUPPORT, apart[:, -1] < OFF / 2  # alike: both clip, or neither does
+        groups = (apart[:, 0] == 0, *(alike & column for column in near.T))
+        support = min(self.survivors[group, RATE].max(initial=-math.inf) for group in groups)
+        below, reason = min(((self._below(hole, at), hole.reason) for hole in self.holes), default=(math.inf, ""))
+        if below <= support or (below < math.inf and support == -math.inf):
+            return math.exp(min(below, support)), reason
+        return math.exp(support), UNSUPPORTED if support == -math.inf else UNSUPPORTED_RATE
+
+    def _below(self, hole: Hole, at: Floats) -> float:
+        """The log rate up to which survivors keep a hole out of a slice."""
+        low, high = np.array(hole.low[BATCH:]), np.array(hole.high[BATCH:])
+        if not hole.local:
+            between = _inside(self.survivors[:, BATCH:], np.minimum(low, at), np.maximum(high, at))
+        elif (np.abs(at - low) <= NEARBY).all():
+            between = _inside(self.survivors[:, BATCH:], at - NEARBY, at + NEARBY)
+        else:
+            return math.inf
+        rates = self.survivors[between, RATE]
+        highest = float(rates[rates < hole.top].max(initial=-math.inf))
+        return math.inf if highest >= hole.low[RATE] else highest
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"survivors": self.survivors.tolist(), "holes": [asdict(hole) for hole in self.holes]}
+
+    @classmethod
+    def from_dict(cls, space: Space, stored: dict[str, Any]) -> "Evidence":
+        survivors = np.array(stored["survivors"], dtype=float).reshape(-1, 4)
+        return cls(space=space, survivors=survivors, holes=tuple(Hole(**hole) for hole in stored["holes"]))
+
+
+def points_of(settings: Sequence[Settings]) -> Floats:
+    rows = [(s.learning_rate, s.batch_size, s.init_scale, s.clip or math.exp(OFF)) for s in settings]
+    return np.array([[round(math.log(value), STORED_DECIMALS) for value in row] for row in rows]).reshape(-1, 4)
+
+
+def _inside(points: Floats, low: Floats, high: Floats) -> NDArray[np.bool_]:
+    return np.asarray(((points >= low) & (points <= high)).all(axis=1))
+
+
+def _gathered(points: Floats, suspects: NDArray[np.bool_], survivors: Floats) -> list[NDArray[np.intp]]:
+    """The suspects in groups whose boxes hold no survivor, the largest that can be grown first."""
+    left = np.flatnonzero(suspects)
+    left = left[np.argsort(points[left, RATE], kind="stable")[:MAX_SUSPECTS]]
+    # Distances only order the growth. Rates span many more logs than the other settings do.
+    scaled = points / [4, 1, 1, 1.5]
+    scaled[:, CLIP] = np.minimum(scaled[:, CLIP], scaled[points[:, CLIP] < OFF, CLIP].max(initial=0) + 1)
+    groups = []
+    while len(left):
+        distances = np.linalg.norm(scaled[left, None] - scaled[left], axis=2)
+        centre = np.argmin(np.sort(distances, axis=1)[:, :3].sum(axis=1))
+        first, *others = left[np.argsort(distances[centre], kind="stable")]
+        group, low, high = [first], points[first], points[first]
+        for index in others:
+            wider = np.minimum(low, points[index]), np.maximum(high, points[index])
+            if not _inside(survivors, *wider).any():
+                group.append(index)
+                low, high = wider
+        groups.append(np.array(group))
+        left = np.setdiff1d(left, group)
+    return groups
+
+
+def _hole(points: Floats, survivors: Floats, failures: Sequence[Observation], *, local: bool) -> Hole:
+    low, high = points.min(axis=0), points.max(axis=0)
+    above = survivors[_inside(survivors[:, BATCH:], low[BATCH:], high[BATCH:]), RATE]
+    lowest = min(failures, key=lambda failure: failure.settings.learning_rate)
+    which = "A burst" if len(failures) == 1 else f"{len(failures)} bursts"
+    ending = "crashed" if lowest.outcome is Outcome.ERROR else "diverged"
+    where = "at" if len(failures) == 1 else "from"
+    reason = f"{which} near these settings {ending}, {where} rate {show(lowest.settings.learning_rate)}"
+    reason += "." if len(failures) == 1 else " up, and none among them survived."
+    return Hole(
+        low=low.tolist(),
+        high=high.tolist(),
+        top=OFF if local else float(above[above > high[RATE]].min(initial=OFF)),
+        reason=reason + (f" The error: {lowest.error}" if lowest.error else ""),
+        local=local,
+    )
