@@ -5,7 +5,6 @@ import ctypes
 import importlib
 import importlib.util
 import inspect
-import re
 import sys
 import threading
 import traceback
@@ -16,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.errors import InputError
+from sweeps.numeric_guards import reports_non_finite as reports_non_finite
 
 # Importing TensorFlow and loading a data set fit in this; a script that runs longer is training.
 IMPORT_LIMIT_SECONDS = 180.0
-NON_FINITE_WORDS = re.compile(r"\b(nans?|infs?|infinity|non-?finite|not finite)\b", re.IGNORECASE)
 
 _importing = threading.Event()
 
@@ -85,7 +84,7 @@ class Workload:
                 f"`{self.function}` existed only in the Python process that started this sweep. "
                 "Move it to the top level of a .py file, and sweep that."
             )
-        with users_code(f"Importing {self.source or self.function}"), self._guarded_import():
+        with users_code(f"Importing {self.source or self.function}", importing=True), self._guarded_import():
             if self.pickled is not None:
                 import cloudpickle
 
@@ -169,7 +168,7 @@ def _import_file(path: Path) -> Any:
 
 
 @contextlib.contextmanager
-def users_code(doing: str) -> Iterator[None]:
+def users_code(doing: str, *, importing: bool = False) -> Iterator[None]:
     """Turn an exception from the user's code into one message, with the line of theirs that raised it."""
     try:
         yield
@@ -184,12 +183,10 @@ def users_code(doing: str) -> Iterator[None]:
             and "site-packages" not in frame.filename
         ]
         where = f"\n  at {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
-        way_out = "Fix that and run the command again."
+        did, way_out = f"raised {type(error).__name__}: {str(error).strip()}", "Fix that and run the command again."
         if isinstance(error, SystemExit):
-            way_out = 'Move code that reads the command line or exits under `if __name__ == "__main__":`.'
-        raise InputError(f"{doing} raised {type(error).__name__}: {str(error).strip()}{where}\n{way_out}") from error
-
-
-def reports_non_finite(error: BaseException) -> bool:
-    """Whether the workload's own guard, such as `check_numerics`, raised on meeting NaN. That is a measurement."""
-    return not isinstance(error, InputError) and bool(NON_FINITE_WORDS.search(str(error)))
+            code = error.code or 0
+            did = f"exited with status {code:d}" if isinstance(code, int) else f"exited with status 1: {code}"
+            if importing:
+                way_out = 'Move code that reads the command line or exits under `if __name__ == "__main__":`.'
+        raise InputError(f"{doing} {did}{where}\n{way_out}") from error
