@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from stability.boundary import DEFAULT_RISK
+from sweeps.answering import answering_folder, open_sweep
 from sweeps.folders import Location, find_folder
 from sweeps.result import Result
 from sweeps.workload import refuse_during_import
@@ -62,13 +63,17 @@ def resume(
 
 
 def load(sweep: Location | None = None) -> Result:
-    """A finished sweep, by its folder, MLflow run id or job id; by default the latest in ./stability-runs."""
-    return Result.load(find_folder(sweep))
+    """A finished sweep, by its folder, MLflow run id or job id; by default the latest in ./stability-runs.
+
+    Raises InputError if the latest failed. The logger `sweeps` warns if an earlier sweep answers for an unfinished
+    one, and if the workload's files have changed since the sweep.
+    """
+    return open_sweep(sweep)[0]
 
 
 def confirm(sweep: Location | None = None, *, risk: float = DEFAULT_RISK, **pinned: float | str | None) -> Result:
     """Confirm a finished sweep's recommendation for these pinned settings with long runs, and save the outcome."""
-    result = load(sweep)
+    result = Result.load(answering_folder(sweep))
     recommendation = result.recommend(risk=risk, **pinned)
     if recommendation is None or recommendation.confirmed:
         return result

@@ -106,22 +106,22 @@ def find_folder(sweep: Location | None, *, failed_too: bool = False, refresh: bo
         return remote.fetch(str(sweep))
     if refresh and (folder / COPY_MARK).exists():
         by_id = sweep is not None and not Path(sweep).expanduser().exists()
-        if by_id or not (folder / ANSWER).exists() or _fact(folder, "state") != ledger.State.FINISHED:
+        if by_id or not (folder / ANSWER).exists() or fact(folder, "state") != ledger.State.FINISHED:
             remote.refresh(folder)
     return folder
 
 
-def _local() -> list[Path]:
+def local_sweeps() -> list[Path]:
     """The sweeps in ./stability-runs, latest first."""
     ledgers = RUNS.absolute().glob(f"*/{ledger.FILE_NAME}")
-    started = {path.parent: _fact(path.parent, "started") or path.stat().st_mtime for path in ledgers}
+    started = {path.parent: fact(path.parent, "started") or path.stat().st_mtime for path in ledgers}
     return sorted(started, key=lambda folder: -started[folder])
 
 
 def _latest(failed_too: bool) -> Path:
-    if not (local := _local()):
+    if not (local := local_sweeps()):
         raise InputError(f"There is no sweep in ./{RUNS}. Name a sweep's folder, or run `stability sweep` first.")
-    good = (f for f in local if failed_too or (f / ANSWER).exists() or _fact(f, "state") != ledger.State.FAILED)
+    good = (f for f in local if failed_too or (f / ANSWER).exists() or fact(f, "state") != ledger.State.FAILED)
     if (folder := next(good, local[0])) != local[0]:
         _log.warning("The latest sweep, %s, failed. This is about %s.", local[0].name, folder.name)
     return folder
@@ -131,8 +131,8 @@ def _named(name: str) -> Path | None:
     for path in (Path(name).expanduser(), RUNS / name):
         if name and os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it takes any text
             return (path if path.is_dir() else path.parent).absolute()
-    for folder in _local():
-        if mlflow_link(folder).get("run_id") == name or name in (_fact(folder, "job_ids") or []):
+    for folder in local_sweeps():
+        if mlflow_link(folder).get("run_id") == name or name in (fact(folder, "job_ids") or []):
             return folder
     return None
 
@@ -160,7 +160,8 @@ def write_whole(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _fact(folder: Path, name: str) -> Any:
+def fact(folder: Path, name: str) -> Any:
+    """A fact from the sweep's ledger; None also if the ledger is missing or damaged."""
     try:
         with ledger.Ledger(folder) as opened:
             return opened.fact(name)

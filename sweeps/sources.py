@@ -5,15 +5,17 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from sweeps.config import Job
+if TYPE_CHECKING:
+    from sweeps.config import Job
 
 # Of a larger file, such as a data set, only this much and its size are compared, so that a sweep starts promptly.
 HASHED_BYTES = 256 * 2**20
 INSTALLED = {"site-packages", "dist-packages"}
 
 
-def workload_file(job: Job) -> Path | None:
+def workload_file(job: "Job") -> Path | None:
     """The user's own file that holds the workload; None for an example or an installed module."""
     workload = job.workload
     if workload.is_file:
@@ -25,7 +27,7 @@ def workload_file(job: Job) -> Path | None:
     return None if found is None or INSTALLED & set(found.parts) else found
 
 
-def import_root(job: Job, file: Path) -> Path:
+def import_root(job: "Job", file: Path) -> Path:
     """The folder that the workload's top-level package, or else its file, lies in."""
     if not job.workload.is_file:
         return file.parents[job.workload.source.count(".") + (file.name == "__init__.py")]
@@ -35,7 +37,7 @@ def import_root(job: Job, file: Path) -> Path:
     return root
 
 
-def source_files(job: Job) -> list[Path]:
+def source_files(job: "Job") -> list[Path]:
     """The config, the workload's file, a saved model's data, and every module beside them that the workload imports."""
     files = [Path(name) for name in (job.config_file, job.workload.data) if name]
     if (first := workload_file(job)) is None:

@@ -22,6 +22,7 @@ def record_job(ledger: Ledger, job: Job, *, state: State = State.RUNNING) -> Non
         config=job.config.as_typed(),
         config_file=job.config_file,
         workload=asdict(replace(job.workload, pickled=None)),
+        folder=str(ledger.path.parent.resolve()),
         root=root and str(root),
         fingerprints=sources.fingerprints(sources.source_files(job)),
     )

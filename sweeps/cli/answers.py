@@ -9,6 +9,7 @@ from stability.boundary import DEFAULT_RISK
 from stability.space import round_down, show
 from sweeps import api
 from sweeps.cli import options
+from sweeps.cli.answering_sweep import AnsweringSweep
 from sweeps.cli.output import print_json, print_sections, print_yaml, recommendation_json
 from sweeps.errors import InputError
 from sweeps.folders import find_folder
@@ -34,34 +35,36 @@ def recommend(
     confirm: Annotated[
         bool, typer.Option("--confirm", help="Train the answer in long runs on fresh seeds, unless that was done.")
     ] = False,
+    strict: options.Strict = False,
     as_yaml: Annotated[bool, typer.Option("--yaml", help="Print YAML, with the keys of --json.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Give the safe settings that learn best. A flag pins that setting."""
     if as_yaml and as_json:
         raise InputError("--yaml and --json exclude each other. Give one of them.")
-    result = api.load(sweep)
+    source = AnsweringSweep(sweep, strict=strict)
+    result = source.result
     pinned = options.given(learning_rate=learning_rate, batch_size=batch_size, init_scale=init_scale, clip=clip)
     known = result.confirmations
-    if confirm:
+    if confirm and not source.refused:
         result = api.confirm(result.folder, risk=risk, **pinned)
     recommendation = result.recommend(risk=risk, **pinned)
     sections = describe_recommendation(result, recommendation, risk=risk, pinned=pinned)
     if as_json or as_yaml:
         reason = {} if recommendation else {"reason": sections[0].text}
-        (print_json if as_json else print_yaml)(recommendation_json(result, recommendation) | reason)
+        (print_json if as_json else print_yaml)(recommendation_json(result, recommendation) | source.values | reason)
     else:
         notes = list(failed_confirmations(c for c in result.confirmations if c not in known))
         if recommendation and not recommendation.confirmed and not confirm:
             notes.append("Add --confirm to try these settings in longer runs.")
-        print_sections([*sections, *(Section("Note", note) for note in notes)])
-    raise typer.Exit(0 if recommendation else 1)
+        print_sections([*sections, *(Section("Note", note) for note in notes), source.section])
+    raise typer.Exit(0 if recommendation and not source.refused else 1)
 
 
 @app.command(
     epilog=options.examples(
         "stability check --learning-rate 0.01 --batch-size 128",
-        "stability check --learning-rate 0.01 && python train.py",
+        "stability check --learning-rate 0.01 --strict && python train.py",
     )
 )
 def check(
@@ -71,21 +74,24 @@ def check(
     init_scale: options.InitScale = None,
     clip: options.Clip = None,
     risk: options.Risk = DEFAULT_RISK,
+    strict: options.Strict = False,
     as_json: options.Json = False,
 ) -> None:
     """Say whether settings are safe. One that is left out is your workload's own."""
     settings = options.given(learning_rate=learning_rate, batch_size=batch_size, init_scale=init_scale, clip=clip)
-    verdict = api.load(sweep).check(risk=risk, **settings)
+    source = AnsweringSweep(sweep, strict=strict)
+    verdict = source.result.check(risk=risk, **settings)
     if as_json:
-        print_json(asdict(verdict.settings) | asdict(verdict) | {"edge_learning_rate": verdict.edge_learning_rate})
+        more = {"edge_learning_rate": verdict.edge_learning_rate} | source.values
+        print_json(asdict(verdict.settings) | asdict(verdict) | more)
     else:
         sections = [Section("Answer", describe_verdict(verdict))]
         if edge := verdict.edge:
             sections.append(Section("Edge", f"With these other settings, {describe_edge(edge)}."))
         if limit := verdict.max_safe_learning_rate:
             sections.append(Section("Limit", f"Rates up to {show(round_down(limit))} are safe."))
-        print_sections(sections)
-    raise typer.Exit(0 if verdict.safe else 1)
+        print_sections([*sections, source.section])
+    raise typer.Exit(0 if verdict.safe and not source.refused else 1)
 
 
 @app.command(epilog=options.examples("stability replay stability-runs/digits-20261225-120000 17"))

@@ -21,6 +21,9 @@ BatchSize = Annotated[str | None, typer.Option(metavar="N", help="Examples per s
 InitScale = Annotated[str | None, typer.Option(metavar="FACTOR", help="Multiplies the random initial weights.")]
 Clip = Annotated[str | None, typer.Option(metavar="THRESHOLD", help="The gradient clipping threshold, or off.")]
 Risk = Annotated[float, typer.Option(metavar="CHANCE", help="The highest chance of diverging that counts as safe.")]
+Strict = Annotated[
+    bool, typer.Option("--strict", help="Exit with 1 unless the workload's files are known to be as they were swept.")
+]
 
 
 def given(**flags: str | None) -> dict[str, str]:

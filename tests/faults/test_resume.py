@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import shutil
 import sqlite3
 import subprocess
@@ -152,14 +151,13 @@ def test_the_commands_explain_a_damaged_ledger(project):
         assert (done.returncode, "is damaged" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
 
 
-def test_a_failed_sweep_does_not_hide_the_last_answer(project, caplog):
+def test_a_failed_sweep_is_refused_and_points_to_the_last_answer(project):
     good = project.folder
     project.order("raise")
     with pytest.raises(SweepError, match="the disk melted"):
         sweep.start(load_job("sweep.yaml", {"name": "broken"}), open_pool=here)
-    with caplog.at_level(logging.WARNING):
-        assert sweeps.load().folder == good
-    assert "failed" in caplog.text
+    with pytest.raises(InputError, match=rf"(?s)broken.* failed: .*the disk melted.*{good.name}"):
+        sweeps.load()
     assert folders.find_folder(None, failed_too=True).name.startswith("broken")
 
 
