@@ -1,5 +1,6 @@
 """Learning-rate schedules: find the peak, move it, and make sure that a short run reaches it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,9 +51,8 @@ def shorten_own_warmup(optimizer: Any, steps: int) -> Peak | None:
     return peak
 
 
-def find_peak(schedule: Any, optimizer: Any) -> Peak:
-    """The highest rate that still lies ahead of the optimizer."""
-    start = int(np.asarray(optimizer.iterations)) * (optimizer.gradient_accumulation_steps or 1)
+def rates_from(start: int, schedule: Any) -> Callable[[Any], Any]:
+    """A function from an array of steps, counted from `start`, to the schedule's rates. NaN is given as 0."""
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)], autograph=False)
     def rates(steps: tf.Tensor) -> tf.Tensor:
@@ -60,9 +60,21 @@ def find_peak(schedule: Any, optimizer: Any) -> Peak:
             lambda step: tf.cast(schedule(start + step), tf.float64), steps, fn_output_signature=tf.float64
         )
 
-    steps = np.unique(np.geomspace(1, LAST_STEP, 1500).astype(np.int64)) - 1
+    traced = rates.get_concrete_function()  # Tracing by a call makes TensorFlow warn of retracing.
+    return lambda steps: np.nan_to_num(traced(tf.constant(steps, tf.int64)).numpy(), nan=0.0)
+
+
+def spread_steps() -> Any:
+    """Steps from 0 to the last, close together at first and then about 1% apart."""
+    return np.unique(np.geomspace(1, LAST_STEP, 1500).astype(np.int64)) - 1
+
+
+def find_peak(schedule: Any, optimizer: Any) -> Peak:
+    """The highest rate that still lies ahead of the optimizer."""
+    start = int(np.asarray(optimizer.iterations)) * (optimizer.gradient_accumulation_steps or 1)
+    rates, steps = rates_from(start, schedule), spread_steps()
     for _ in range(3):
-        values = np.nan_to_num(rates(steps).numpy(), nan=0.0)
+        values = rates(steps)
         rises = np.flatnonzero(np.diff(values, prepend=-1) > 0)
         tops = rises[values[rises] >= np.append(values, -1)[rises + 1]]
         near = [np.linspace(steps[max(top - 1, 0)], steps[min(top + 1, len(steps) - 1)], 65) for top in tops[:16]]
@@ -102,6 +114,7 @@ class ScaledSchedule(keras.optimizers.schedules.LearningRateSchedule):
             "factor": self.factor,
             "warmup": self.warmup,
             "compressed": self.compressed,
+            "start": self.start,
         }
 
     @classmethod
