@@ -11,7 +11,7 @@ from stability import pockets
 from stability.calibration import Calibration
 from stability.ceiling import Ceiling
 from stability.edge import FLOOR, POCKET, TRENDS, Basis, Posterior, link
-from stability.evidence import UNSUPPORTED_RATE, Evidence
+from stability.evidence import PLAIN_REASONS, Evidence
 from stability.exclusion import Exclusion, failing_batch_sizes
 from stability.inference import EdgeFitter
 from stability.observation import Observation
@@ -249,7 +249,7 @@ class Boundary:
         caps = [cap for ceiling in self.ceilings for cap in ceiling.caps([settings], np.array([limit]))]
         caps = [cap for cap in caps if cap[0] < limit or not cap[0]]
         for cap, reason in [*caps, *(self.evidence.caps([settings]) if self.evidence else ())]:
-            if settings.learning_rate > cap * (1 + ROUNDING) and (reason != UNSUPPORTED_RATE or cap <= limit):
+            if settings.learning_rate > cap * (1 + ROUNDING) and (reason not in PLAIN_REASONS or cap <= limit):
                 return reason
         return ""
 

@@ -24,6 +24,9 @@ RATE, BATCH, INIT, CLIP = range(4)
 SUPPORT = np.log([2.01, 2.01, 3.2])
 # A failure that is part of no larger hole counts only within these factors, in all three at once.
 NEARBY = np.log([1.0, 1.6, 2.0]) + 1e-3
+# In natural logs: a survivor up to this far above a failure shows that it was bad luck. If there is none, safe ends
+# this far below the failure.
+ANSWERING, JUST_UNDER = math.log(3.0), 0.05
 # A burst that diverged where the fit gives it less than this risk is unexplained.
 UNEXPLAINED = 0.2
 # No risk is trusted to be lower than this, so that one stray failure never makes a large hole.
@@ -35,7 +38,10 @@ SURPRISE = 6.5
 MAX_SUSPECTS = 300
 STORED_DECIMALS = 7
 UNSUPPORTED = "No burst near these settings survived, so nothing shows that they are safe."
+FAILED_NEARBY = "A burst near these settings failed at about this rate or a lower one, and none survived there."
 UNSUPPORTED_RATE = "No burst near these settings survived at a rate this high."
+# These hold past every edge, so they are news only where they set the limit.
+PLAIN_REASONS = (FAILED_NEARBY, UNSUPPORTED_RATE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +57,11 @@ class Hole:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Evidence:
-    """The points at which bursts survived, and the holes among them."""
+    """The points at which bursts survived and failed, and the holes among them."""
 
     space: Space
     survivors: Floats
+    failures: Floats  # the bursts that diverged, and those that crashed in a large hole
     holes: tuple[Hole, ...] = ()
 
     @classmethod
@@ -65,11 +72,12 @@ class Evidence:
         points = points_of([o.settings for o in observations])
         crashed = np.array([o.outcome is Outcome.ERROR for o in observations])
         diverged = np.array([o.outcome.diverged for o in observations])
-        survivors, holes = points[~crashed & ~diverged], []
+        survivors, failed, holes = points[~crashed & ~diverged], diverged.copy(), []
         for group in _gathered(points, crashed, survivors):
             # Crashes elsewhere show how often a burst crashes for no reason that lies in its settings.
             chance = (crashed.sum() - len(group) + 0.5) / (len(points) - len(group) + 1)
             large = len(group) > 1 and -len(group) * math.log(chance) > SURPRISE + math.log(len(group))
+            failed[group] = large
             for part in [group] if large else group[:, None]:
                 holes.append(_hole(points[part], survivors, [observations[i] for i in part], local=not large))
         if risks is not None and trend is not None:
@@ -78,7 +86,7 @@ class Evidence:
                 large = -np.log(chances[group]).sum() > SURPRISE
                 for part in [group] if large else group[risks[group] < UNEXPLAINED, None]:
                     holes.append(_hole(points[part], survivors, [observations[i] for i in part], local=not large))
-        return cls(space=space, survivors=survivors, holes=tuple(holes))
+        return cls(space=space, survivors=survivors, failures=points[failed], holes=tuple(holes))
 
     def caps(self, slices: Sequence[Settings]) -> list[tuple[float, str]]:
         """For each slice, the highest rate that the bursts allow there (0 if none), and why no higher one."""
@@ -106,9 +114,20 @@ class Evidence:
         groups = (apart[:, 0] == 0, *(alike & column for column in near.T))
         support = min(self.survivors[group, RATE].max(initial=-math.inf) for group in groups)
         below, reason = min(((self._below(hole, at), hole.reason) for hole in self.holes), default=(math.inf, ""))
+        if (near_failure := self._below_failures(at)) < below:
+            below, reason = near_failure, reason if below < math.inf else FAILED_NEARBY
         if below <= support or (below < math.inf and support == -math.inf):
             return math.exp(min(below, support)), reason
         return math.exp(support), UNSUPPORTED if support == -math.inf else UNSUPPORTED_RATE
+
+    def _below_failures(self, at: Floats) -> float:
+        """The log rate just under the lowest failure nearby that no survivor a little above it answers."""
+        failed, survived = (
+            np.sort(points[_inside(points[:, BATCH:], at - NEARBY, at + NEARBY), RATE])
+            for points in (self.failures, self.survivors)
+        )
+        unanswered = np.append(survived, math.inf)[np.searchsorted(survived, failed)] > failed + ANSWERING
+        return float(failed[unanswered].min(initial=math.inf)) - JUST_UNDER
 
     def _below(self, hole: Hole, at: Floats) -> float:
         """The log rate up to which survivors keep a hole out of a slice."""
@@ -124,12 +143,14 @@ class Evidence:
         return math.inf if highest >= hole.low[RATE] else highest
 
     def to_dict(self) -> dict[str, Any]:
-        return {"survivors": self.survivors.tolist(), "holes": [asdict(hole) for hole in self.holes]}
+        points = {"survivors": self.survivors.tolist(), "failures": self.failures.tolist()}
+        return points | {"holes": [asdict(hole) for hole in self.holes]}
 
     @classmethod
     def from_dict(cls, space: Space, stored: dict[str, Any]) -> "Evidence":
-        survivors = np.array(stored["survivors"], dtype=float).reshape(-1, 4)
-        return cls(space=space, survivors=survivors, holes=tuple(Hole(**hole) for hole in stored["holes"]))
+        survivors, failures = (np.array(stored[name], dtype=float).reshape(-1, 4) for name in ("survivors", "failures"))
+        holes = tuple(Hole(**hole) for hole in stored["holes"])
+        return cls(space=space, survivors=survivors, failures=failures, holes=holes)
 
 
 def points_of(settings: Sequence[Settings]) -> Floats:

@@ -28,6 +28,7 @@ def failing_batch_sizes(observations: Sequence[Observation]) -> list[Exclusion]:
         by_size[observation.settings.batch_size].append(observation.outcome)
     some_learned = any(Outcome.STABLE in outcomes for outcomes in by_size.values())
     survived = [o.settings.learning_rate for o in observations if o.outcome in (Outcome.STABLE, Outcome.SLOW)]
+    sound = {o.settings.batch_size for o in observations if o.outcome is Outcome.STABLE or o.reached_constant}
     exclusions = []
     for size, outcomes in sorted(by_size.items()):
         diverged = sum(outcome.diverged for outcome in outcomes)
@@ -36,7 +37,7 @@ def failing_batch_sizes(observations: Sequence[Observation]) -> list[Exclusion]:
             if len(outcomes) >= MIN_BURSTS and survived and _rate(lowest) <= statistics.median(survived):
                 reason = "every burst of it crashed" + (f" ({lowest.error})" if lowest.error else "")
                 exclusions.append(Exclusion(batch_size=size, reason=reason, diverges=False))
-        elif some_learned and Outcome.STABLE not in outcomes and diverged >= max(MIN_BURSTS, len(outcomes) / 2):
+        elif some_learned and size not in sound and diverged >= max(MIN_BURSTS, len(outcomes) / 2):
             reason = f"it learned at no rate, and {diverged} of its {len(outcomes)} bursts diverged"
             exclusions.append(Exclusion(batch_size=size, reason=reason))
     return exclusions

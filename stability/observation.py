@@ -48,6 +48,14 @@ class Observation:
     noise: float | None = None  # the standard error of that; without it, only `final_loss` counts
     error: str | None = None  # the first line of a crash's message
 
+    @property
+    def reached_constant(self) -> bool:
+        """Whether the loss fell from far above a constant's to about that, which training at a sound rate does."""
+        start, final, constant = self.start_loss, self.close_loss, self.constant_loss
+        if start is None or final is None or constant is None or self.outcome.diverged:
+            return False
+        return above(start, constant, PLATEAU_FACTOR) and not above(final, constant, 1 + ROSE_CLEARLY)
+
     @classmethod
     def of(cls, settings: Settings, trace: Trace | None) -> "Observation":
         """Label a trace; a burst that left none is an error."""

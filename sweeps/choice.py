@@ -34,23 +34,25 @@ def describe_choice(result: Result, recommendation: Recommendation, *, risk: flo
         )
     comparison = result.comparison(pinned)
     ours, theirs = _paired(result, recommendation, comparison)
-    changes = (
-        f"Only {' and '.join(recommendation.changed)} {'changes' if len(recommendation.changed) == 1 else 'change'}"
-    )
-    if not recommendation.changed:
-        rivals = len({run.settings for run in comparison.runs}) - 1 if comparison and ours else 0
-        lead = f"Yours are safe, and of {counted(rivals, 'other safe setting')} none was shown to be better."
-        lead = lead if rivals else "Yours are safe, and no others were compared with them."
-    elif pinned or not result.knows_own_rate or result.present == recommendation.settings:
-        lead = f"{changes}." if result.knows_own_rate else ""
-    elif result.check(risk=risk).safe:
-        lead = f"Yours are safe too, but these did better. {changes}."
-    else:
-        lead = f"{changes}."
+    lead = _lead(result, recommendation, comparison if ours else None, risk)
     if comparison is None or not ours:
         basis = "They were chosen by the training loss of bursts, and not compared in longer runs."
         return f"{lead} {basis if recommendation.changed else ''}".strip()
     return f"{lead} {_losses(result, comparison, ours, theirs if recommendation.changed else [])}".strip()
+
+
+def _lead(result: Result, recommendation: Recommendation, comparison: Comparison | None, risk: float) -> str:
+    if not recommendation.changed:
+        rivals = {run.settings for run in comparison.runs} - {recommendation.settings} if comparison else ()
+        if not rivals:
+            return "Yours are safe, and no others were compared with them."
+        return f"Yours are safe, and of {counted(len(rivals), 'other setting')} that we tried none was clearly better."
+    if not result.knows_own_rate:
+        return ""
+    *others, last = recommendation.changed
+    changes = f"This changes {', '.join(others)} and {last}." if others else f"This changes only {last}."
+    won = comparison and comparison.shows_better(recommendation.settings, result.present)
+    return f"Yours are safe too, but these did better. {changes}" if won and result.check(risk=risk).safe else changes
 
 
 def _paired(

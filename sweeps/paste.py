@@ -41,7 +41,7 @@ def schedule_note(result: Result, settings: Settings) -> str | None:
 def _optimizer_lines(profile: Profile, settings: Settings) -> list[str]:
     rate = float(settings.learning_rate)
     lines = []
-    if rate != profile.own.learning_rate:
+    if rate != profile.own.learning_rate or "learning_rate" in profile.assumed:
         if profile.scheduled:  # Keras has no way to move a schedule's peak.
             given = f"learning_rate={rate!r}, batch_size={settings.batch_size}, clip={settings.clip!r}"
             return [

@@ -13,7 +13,7 @@ from stability.longer_runs import failed_though_safe
 from stability.recommendation import Confirmation
 from stability.space import SETTING_NAMES, round_down, show
 from sweeps.choice import comparison_values, describe_choice
-from sweeps.paste import keras_lines
+from sweeps.paste import keras_lines, schedule_note
 from sweeps.result import NO_OWN_RATE, Result
 from sweeps.values import read_named
 
@@ -72,6 +72,7 @@ def recommendation_values(
         "confirmed_runs": confirmation.runs if confirmation else 0,
         "confirmed_steps": confirmation.steps if confirmation else None,
         "changed": list(recommendation.changed) if recommendation else None,
+        "schedule_note": recommendation and schedule_note(result, recommendation.settings),
         "clip_mode": result.profile.clip_mode,
         "steps": result.steps,
         **comparison_values(result, recommendation, read_named(pinned or {})),
@@ -164,6 +165,7 @@ def describe_recommendation(
     why = describe_choice(result, recommendation, risk=risk, pinned=pins)
     sections = [Section("Use", use), Section("Why", why), Section("How sure", sure)]
     if recommendation.changed and not result.profile.own_loop:
+        sections += [Section("Note", note) for note in [schedule_note(result, recommendation.settings)] if note]
         sections.append(Section("Paste", "\n".join(keras_lines(result, recommendation)), code=True))
     return sections
 

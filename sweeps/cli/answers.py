@@ -6,14 +6,21 @@ from typing import Annotated
 import typer
 
 from stability.boundary import DEFAULT_RISK
-from stability.space import round_down, show
 from sweeps import api
 from sweeps.cli import options
 from sweeps.cli.answering_sweep import AnsweringSweep
-from sweeps.cli.output import print_json, print_sections, print_yaml, recommendation_json
+from sweeps.cli.output import print_crash, print_json, print_sections, print_yaml, recommendation_json
 from sweeps.errors import InputError
 from sweeps.folders import find_folder
-from sweeps.summary import Section, describe_edge, describe_recommendation, describe_verdict, failed_confirmations
+from sweeps.summary import (
+    Section,
+    describe_assumptions,
+    describe_edge,
+    describe_limit,
+    describe_recommendation,
+    describe_verdict,
+    failed_confirmations,
+)
 
 app = typer.Typer()
 
@@ -39,7 +46,7 @@ def recommend(
     as_yaml: Annotated[bool, typer.Option("--yaml", help="Print YAML, with the keys of --json.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Give the safe settings that learn best. A flag pins that setting."""
+    """Give safe settings: your own, unless others did better. A flag pins that setting."""
     if as_yaml and as_json:
         raise InputError("--yaml and --json exclude each other. Give one of them.")
     source = AnsweringSweep(sweep, strict=strict)
@@ -48,11 +55,12 @@ def recommend(
     known = result.confirmations
     if confirm and not source.refused:
         result = api.confirm(result.folder, risk=risk, **pinned)
+        print_crash(result)
     recommendation = result.recommend(risk=risk, **pinned)
     sections = describe_recommendation(result, recommendation, risk=risk, pinned=pinned)
     if as_json or as_yaml:
-        reason = {} if recommendation else {"reason": sections[0].text}
-        (print_json if as_json else print_yaml)(recommendation_json(result, recommendation) | source.values | reason)
+        values = recommendation_json(result, recommendation, risk=risk, pinned=pinned)
+        (print_json if as_json else print_yaml)(values | source.values)
     else:
         notes = list(failed_confirmations(c for c in result.confirmations if c not in known))
         if recommendation and not recommendation.confirmed and not confirm:
@@ -80,16 +88,21 @@ def check(
     """Say whether settings are safe. One that is left out is your workload's own."""
     settings = options.given(learning_rate=learning_rate, batch_size=batch_size, init_scale=init_scale, clip=clip)
     source = AnsweringSweep(sweep, strict=strict)
-    verdict = source.result.check(risk=risk, **settings)
+    result = source.result
+    verdict = result.check(risk=risk, **settings)
+    assumed = [name for name in result.profile.unstated(result.boundary.space) if name not in settings]
     if as_json:
-        more = {"edge_learning_rate": verdict.edge_learning_rate} | source.values
-        print_json(asdict(verdict.settings) | asdict(verdict) | more)
+        more = {"edge_learning_rate": verdict.edge_learning_rate, "assumed": assumed} | source.values
+        judged = asdict(verdict.settings) | ({"learning_rate": None} if "learning_rate" in assumed else {})
+        print_json(judged | asdict(verdict) | {"settings": judged} | more)
     else:
         sections = [Section("Answer", describe_verdict(verdict))]
         if edge := verdict.edge:
             sections.append(Section("Edge", f"With these other settings, {describe_edge(edge)}."))
-        if limit := verdict.max_safe_learning_rate:
-            sections.append(Section("Limit", f"Rates up to {show(round_down(limit))} are safe."))
+        if limit := describe_limit(result, verdict):
+            sections.append(Section("Limit", f"{limit}."))
+        if assumptions := describe_assumptions(result, settings):
+            sections.append(Section("Note", assumptions))
         print_sections([*sections, source.section])
     raise typer.Exit(0 if verdict.safe and not source.refused else 1)
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stability import Axis, Boundary, Outcome, Recommendation, Settings
 from stability.space import SETTING_NAMES, round_down, show
@@ -89,6 +89,11 @@ class Atlas:
     marks: list[Mark]
     dots: list[Dot]
     bursts: int
+    stated: bool = True  # if the workload states no rate, the user's mark is on no map
+
+    @property
+    def shown_marks(self) -> list[Mark]:
+        return self.marks[not self.stated :]
 
     @property
     def start(self) -> list[int]:
@@ -100,6 +105,8 @@ class Atlas:
         """A mark is true only on the maps that hold its own values, so each mark gets a row unless they share one."""
         yours, *recommended = self.marks
         views = [View(title="At the recommendation", held=mark.nearest) for mark in recommended]
+        if not self.stated:
+            return views or [View(title="At usual settings", held=yours.nearest)]
         if views and yours.at == views[0].held:
             return [View(title="At your settings and the recommendation", held=yours.nearest)]
         title = "Nearest to your settings" if None in yours.at else "At your settings"
@@ -130,13 +137,17 @@ def atlas_of(result: Result, recommendation: Recommendation | None, records: Seq
         Settings(learning_rate=rates.low, batch_size=int(batch_size or 0), init_scale=init_scale or 1.0, clip=clip)
         for batch_size, init_scale, clip in itertools.product(*(setting.values for setting in settings))
     ]
+    marks = [_mark(boundary, kind, one, scale, settings) for kind, one in marked.items()]
+    if not result.knows_own_rate:
+        marks[0] = replace(marks[0], at=[None] * len(settings))
     return Atlas(
         rate_ticks=[(scale(rates.low), show(rates.low))] if rates.pinned else scale.ticks(),
         bottom=scale(low),
         top=scale(high),
         settings=settings,
         columns=[_column(zones, scale, low, high) if zones else None for zones in zones_of(boundary, slices)],
-        marks=[_mark(boundary, kind, one, scale, settings) for kind, one in marked.items()],
+        marks=marks,
+        stated=result.knows_own_rate,
         dots=[_dot(boundary, record, scale) for record in spaced(bursts, MAX_DOTS)],
         bursts=len(bursts),
     )

@@ -110,7 +110,7 @@ def _legend(atlas: Atlas) -> list[Any]:
         Patch(facecolor="none", edgecolor=palette.HATCH, hatch="///", linewidth=0, label="too slow"),
         Patch(facecolor=palette.UNKNOWN, label="not swept"),
         *(edge if any(column.edge for column in columns) else []),
-        *(Line2D([], [], label=names[mark.kind], **_mark_style(mark.kind)) for mark in atlas.marks),
+        *(Line2D([], [], label=names[mark.kind], **_mark_style(mark.kind)) for mark in atlas.shown_marks),
         *(
             Line2D([], [], marker=shape, linestyle="", color=palette.OUTCOME_COLOURS[outcome], label=f"{outcome} burst")
             for outcome, shape in palette.OUTCOME_SHAPES.items()

@@ -46,8 +46,12 @@ def terminal_map(
 def _rows(result: Result, recommendation: Recommendation | None) -> Iterator[tuple[str, Settings, str]]:
     """The user's slice, each setting alone moved to the ends of its range, and the recommendation's slice."""
     base = result.reference
-    own = base == result.present
-    yield "your settings" if own else "nearest swept", base, YOURS if own else ""
+    own = base == result.present and result.knows_own_rate
+    yield (
+        "your settings" if own else "nearest swept" if result.knows_own_rate else "usual settings",
+        base,
+        YOURS if own else "",
+    )
     for name in SETTING_NAMES[1:]:
         values = getattr(result.boundary.space, name).grid()
         for value in dict.fromkeys([values[0], values[-1]]):
