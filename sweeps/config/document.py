@@ -106,12 +106,15 @@ class _Reader:
         self._path = path
         self._count = 0
 
-    def read(self, node: yaml.Node, location: Location) -> Any:
+    def _count_value(self) -> None:
         self._count += 1
         if self._count > MAX_VALUES:
             raise InputError(
                 f"{self._path} expands to over {MAX_VALUES:,} values, which is the limit. Use fewer aliases."
             )
+
+    def read(self, node: yaml.Node, location: Location) -> Any:
+        self._count_value()
         if len(location) > MAX_DEPTH:
             raise _too_deep(self._path)
         self.document.lines.setdefault(location, node.start_mark.line + 1)
@@ -141,10 +144,13 @@ class _Reader:
         merged: dict[str, Any] = {}
         previous: yaml.Node | None = None
         for key_node, value_node in node.value:
-            key, line = str(key_node.value).strip().lower().replace("-", "_"), key_node.start_mark.line + 1
-            if not isinstance(key_node, yaml.ScalarNode):
+            self._count_value()  # a key that is refused has no value to count
+            line = key_node.start_mark.line + 1
+            if not isinstance(key_node, yaml.ScalarNode):  # as text, the aliases in it could expand without end
                 self.document.problems.append(Problem(location, "a key must be a plain name", line))
-            elif previous is not None and values and _split_at_comma(previous, key_node):
+                continue
+            key = key_node.value.strip().lower().replace("-", "_")
+            if previous is not None and values and _split_at_comma(previous, key_node):
                 values[next(reversed(values))] = f"{previous.value},{key_node.value}"
             elif key == "<<" and isinstance(value_node, yaml.MappingNode):
                 merged = self.read(value_node, (*location, key))

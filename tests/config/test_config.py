@@ -57,6 +57,11 @@ SPELLINGS = [
 ]
 
 
+def nested_aliases(depth):
+    """A list that expands to 9 ** depth values."""
+    return f"&a{depth} [{nested_aliases(depth - 1)}{f', *a{depth - 1}' * 8}]" if depth else "&a0 x"
+
+
 def load(folder, text, name="sweep.yaml"):
     (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
     return load_job(folder / name)
@@ -141,6 +146,8 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n 
         ("a: " + "[" * 20_000, "more than 16 levels"),
         ("a: &a [*a]", "more than 16 levels"),
         (BOMB, "over 5,000 values"),
+        (f"workload: digits\n? {nested_aliases(12)}\n: 1", "a key must be a plain name"),
+        (f"a: &a {{{'[x]: 1, ' * 3000}}}\nb: [{'*a, ' * 3000}]", "over 5,000 values"),
         ("workload: digits\nbursts: 1e9", "from 1 to 100,000"),
         ("workload: digits\nsteps: 1000000", "from 5 to 100,000"),
         ("workload: digits\nsteps: 2.000", "ambiguous"),
