@@ -24,6 +24,9 @@ READ_SIZE = 64
 SAMPLE_REACH, MAX_SAMPLE_READS = 16, 1024
 # A stream that fails this often is not worth reading on.
 MAX_FAILED_READS = 100
+# A filter may empty many batches in a row, but after this many the stream is taken to hold nothing else.
+MAX_EMPTY_READS = 10_000
+NO_ROWS = "The data yields only batches of no rows. Check its paths, filters and slices."
 FUNCTION_HINT = (
     "Return a function of the batch size as the data: `return model, lambda batch_size: make_data(batch_size)`"
 )
@@ -55,6 +58,10 @@ def is_batched(dataset: tf.data.Dataset, model: keras.Model) -> bool:
     )
 
 
+def is_empty(batch: Batch) -> bool:
+    return all(array.shape[:1] == (0,) for array in batches.leaves(batch))
+
+
 class Reader:
     """Reads a stream's batches as NumPy arrays, epoch after epoch."""
 
@@ -63,17 +70,27 @@ class Reader:
     ) -> None:
         self.position = 0
         self._data, self._reopen, self._shuffle, self._class_weight = data, reopen, shuffle, class_weight
-        self._epochs = 0
+        self._epochs = self._empty_reads = 0
         self._epoch: Iterator[Any] | None = None
 
     def read(self) -> Batch | None:
-        """The next batch, or None once at the end of each epoch."""
+        """The next batch that has rows, or None once at the end of each epoch. The diagnosis names empty ones."""
+        while (batch := self.read_any()) is not None and is_empty(batch):
+            self._empty_reads += 1
+            if self._empty_reads > MAX_EMPTY_READS:
+                raise InputError(NO_ROWS)
+        if batch is not None:
+            self._empty_reads = 0
+        return batch
+
+    def read_any(self) -> Batch | None:
+        """As `read`, but with the empty batches."""
         starting = self._epoch is None
         if self._epoch is None:
             self._epoch = self._start()
         self.position += 1
-        item = next(self._epoch, None)
-        if item is None:
+        item = next(self._epoch, StopIteration)  # a loader that returns None has not ended
+        if item is StopIteration:
             self._epoch = None
             if starting:
                 raise InputError("The data yields no batch. Check its paths and filters, and `drop_remainder`.")
@@ -81,12 +98,12 @@ class Reader:
         parts = tuple(item) if isinstance(item, tuple | list) else (item,)
         batch = batches.each(lambda part: batches.trainable_dtype(batches.as_array(part)), parts)
         lengths = [len(array) if array.ndim else 0 for array in batches.leaves(batch)]
-        if len(set(lengths)) > 1:
+        if len(set(lengths)) > 1 or not (any(lengths) or is_empty(batch)):
             raise InputError(
                 f"A batch's arrays have {lengths} rows, so it cannot be cut into examples. Give each array one row "
                 "per example, padded if need be (a graph's edges as [graphs, edges, 2]), or sweep an own loop."
             )
-        return batches.with_class_weights(batch, self._class_weight)
+        return batches.with_class_weights(batch, self._class_weight) if lengths else batch
 
     def _start(self) -> Iterator[Any]:
         self._epochs += 1
@@ -162,7 +179,7 @@ def _readable(reader: Reader) -> Iterator[Batch]:
         found = True
         yield batch
     if not found:
-        raise errors[0]
+        raise errors[0] if errors else InputError(NO_ROWS)
 
 
 class StreamSource:
