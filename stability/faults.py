@@ -31,14 +31,19 @@ def label_fault(outside: Collection[float], *, lowest: float, classes: int) -> L
 
 
 def sizes_leaving_one(rows: int) -> list[int]:
-    """The batch sizes above 1 at which an epoch of `rows` ends in a batch of one row.
+    """The batch sizes above 1 at which an epoch of `rows` ends in a batch of one row."""
+    return sizes_leaving(rows, 1)
 
-    >>> sizes_leaving_one(13)
-    [2, 3, 4, 6, 12]
+
+def sizes_leaving(rows: int, last: int) -> list[int]:
+    """The batch sizes at which an epoch of `rows` ends in a short batch of `last` rows.
+
+    >>> sizes_leaving(13, 1), sizes_leaving(15, 3)
+    ([2, 3, 4, 6, 12], [4, 6, 12])
     """
-    rest = rows - 1
+    rest = rows - last
     low = [size for size in range(1, math.isqrt(max(rest, 0)) + 1) if rest % size == 0]
-    return sorted({*low, *(rest // size for size in low)} - {1})
+    return sorted(size for size in {*low, *(rest // size for size in low)} if size > last)
 
 
 def culprits(suspects: Sequence[int], fails: Callable[[Sequence[int]], bool]) -> Iterator[int]:

@@ -80,12 +80,20 @@ def test_a_batch_without_positives_is_blamed_as_a_whole():
     assert len(finding.rows) == 32 and not y[list(finding.rows)].any()
 
 
+def largest_fatal_batch(diagnosis, rows):
+    """After checking that exactly the sizes whose shortest batch is no larger are ruled out."""
+    sizes = [exclusion.batch_size for exclusion in diagnosis.exclusions]
+    limit = max(rows % size or size for size in sizes)
+    assert sizes == [size for size in range(1, rows) if (rows % size or size) <= limit]
+    return limit
+
+
 def test_sorted_data_is_shuffled_as_fit_would_and_only_a_small_batch_lacks_positives():
     x, _ = table()
     y = (np.arange(256) < 128).astype("float32")[:, None]
     diagnosis = diagnose(lambda: (net(per_positive, units=1), (x, y)), space={"batch_size": [2, 32]})
     assert [(finding.code, finding.curable) for finding in diagnosis.findings] == [("division_by_zero", True)]
-    assert [exclusion.batch_size for exclusion in diagnosis.exclusions] == [2]
+    assert 2 <= largest_fatal_batch(diagnosis, 256) < 32
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -95,7 +103,7 @@ def test_batches_without_positives_rule_out_only_the_sizes_at_which_they_are_lik
     data = tf.data.Dataset.from_tensor_slices((x, y)).batch(32) if stream else (x, y)
     diagnosis = diagnose(lambda: (net(per_positive, units=1), data), space={"batch_size": [32, 128, 512]})
     assert [(finding.code, finding.curable) for finding in diagnosis.findings] == [("division_by_zero", True)]
-    assert [exclusion.batch_size for exclusion in diagnosis.exclusions] == [32, 128]
+    assert 128 <= largest_fatal_batch(diagnosis, 2048) < 512
 
 
 def test_a_step_that_raises_on_a_last_batch_of_one_rules_out_the_sizes_that_leave_one():

@@ -7,9 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from stability.diagnosis import Code, Finding, counted
-from stability.exclusion import Exclusion
-from stability.faults import sizes_leaving_one
-from sweeps.training import batches, internals
+from sweeps.training import internals
 from sweeps.training.checks.control import Control
 from sweeps.training.checks.walk import Piece
 
@@ -42,31 +40,13 @@ def starved_layers(control: Control) -> list[str]:
             return None
         return [bool(np.any(layer.moving_variance.numpy())) for layer in layers]
 
-    together = varies(piece.cut(slice(TRIED_ROWS)) if len(piece) > 1 else _several(control))
+    together = varies(control.widest().piece.cut(slice(TRIED_ROWS)))
     alone = [varies(row) for row in piece.cut(slice(TRIED_ROWS)).split(1)]
     step.restore()
     known = [one for one in alone if one is not None]
     if together is None or not known:
         return []
     return [step.names.layer(layer) for i, layer in enumerate(layers) if together[i] and not any(k[i] for k in known)]
-
-
-def _several(control: Control) -> Piece:
-    """A batch of several rows, from a control that ran on one at a time."""
-    pieces = [taken.piece for taken in control.passed if taken.piece.shapes == control.passed[0].piece.shapes]
-    pieces = pieces[:TRIED_ROWS]
-    return Piece(batches.join([piece.batch for piece in pieces]), np.concatenate([piece.rows for piece in pieces]))
-
-
-def single_row_exclusions(rows: int | None, harm: str) -> list[Exclusion]:
-    """Batch size 1, and those that leave a last batch of one row. `harm` completes "on a batch of one row, ..."."""
-    ending = [
-        Exclusion(
-            batch_size=size, reason=f"{rows:,} rows leave a last batch of one row, on which {harm}", diverges=False
-        )
-        for size in sizes_leaving_one(rows or 0)
-    ]
-    return [Exclusion(batch_size=1, reason=f"on a batch of one row, {harm}"), *ending]
 
 
 def batch_norm_finding(layers: list[str], sizes: Collection[int], rows: int | None) -> Finding:

@@ -3,8 +3,8 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from sweeps.tasks import Mode
 from sweeps.training import batches
 from sweeps.training.checks.gauges import Gauge
 from sweeps.training.checks.step import Reading, Step
+from sweeps.training.checks.unreachable import EXCESSES
 from sweeps.training.checks.walk import Piece
 
 # After this many failed steps the fault is common, and more of them would say nothing new.
@@ -23,6 +24,8 @@ MAX_FAILED_STEPS = 64
 KEPT_STEPS, KEPT_BYTES = 1024, 8 * 2**20
 # A smaller batch size than the control's is tried for this many steps.
 SMALL_STEPS = 128
+# Where the control takes one row at a time, checks that need several rows get this many.
+JOINED_ROWS = 8
 # A batch size cures a failure of whole batches if that leaves each step this chance of it, or less.
 CURED_CHANCE = 1e-6
 
@@ -49,10 +52,12 @@ class Control:
         self.steps = self.rows = self.largest = 0
         self.passed: list[Taken] = []
         self.failed: list[Taken] = []
+        self.out_of_reach: list[Taken] = []  # the first steps that passed with a target that the model cannot reach
+        self.squares: Any = 0.0  # the largest of each weight's gradient, over the steps that passed
         self.gauges: dict[Gauge, list[float]] = defaultdict(list)
         self.losses: list[float] = []
         self.out_of_memory = False
-        self.xla_error: tf.errors.OpError | None = None
+        self.xla_error: BaseException | None = None
         self._sound: dict[Any, Piece] = {}  # the largest batch of each shape that passed
         self._kept_bytes = 0
 
@@ -78,6 +83,10 @@ class Control:
                 self.gauges[gauge].append(value)
         if taken.reading.failed:
             return
+        self.squares = np.maximum(self.squares, taken.reading.squares)
+        excess = any(value > 0 for gauge, value in taken.reading.gauges.items() if gauge.kind in EXCESSES)
+        if excess and len(self.out_of_reach) < MAX_FAILED_STEPS:
+            self.out_of_reach.append(taken)
         if len(piece) > len(self._sound.get(piece.shapes, ())):
             self._sound[piece.shapes] = piece
         if len(self.passed) < KEPT_STEPS and self._kept_bytes < KEPT_BYTES:
@@ -95,13 +104,21 @@ class Control:
             self.failed.append(taken)
         return taken
 
+    def widest(self) -> Taken:
+        """The step that passed with the most rows. If each had one, several are joined where the model allows it."""
+        taken = replace(max(self.passed, key=lambda taken: len(taken.piece)), mode=self.plain_mode)
+        if len(taken.piece) > 1:
+            return taken
+        joined = Piece.join([one.piece for one in self.passed if one.piece.shapes == taken.piece.shapes][:JOINED_ROWS])
+        return replace(taken, piece=joined) if self.step.fits(joined.batch) else taken
+
     def try_row(self, piece: Piece, row: int) -> Taken:
         """Run one row of `piece` in a batch that passed, if there is one: its neighbours may fail for other reasons."""
         if (sound := self._sound.get(piece.shapes)) is None:
             return self.take(piece)
         one = piece.cut(piece.rows == row)
         rest = sound.cut(slice(len(one), None))
-        return self.take(Piece(batches.join([one.batch, rest.batch]), np.concatenate([one.rows, rest.rows])))
+        return self.take(Piece.join([one, rest]))
 
     def try_smaller(self, size: int, deadline: float) -> None:
         """Cut batches that passed to a smaller size, at which a batch more easily lacks what the loss divides by."""
@@ -144,7 +161,7 @@ class Control:
             return None
         in_order = sorted((*self.passed, *failed), key=lambda taken: taken.seed)
         alike = [taken.piece for taken in in_order if taken.piece.shapes == failed[0].piece.shapes]
-        pool = Piece(batches.join([one.batch for one in alike]), np.concatenate([one.rows for one in alike]))
+        pool = Piece.join(alike)
         larger = (piece for piece in pool.split(largest) if len(piece) == min(largest, len(pool)))
         return (
             None if any(self.step.run(one.batch, mode=self.plain_mode).failed for one in larger) else max(limit, size)
@@ -152,8 +169,13 @@ class Control:
 
     def cured_by_init(self, failed: Sequence[Taken], scales: Sequence[float]) -> float | None:
         """The first of these init scales at which every one of the failed steps passes."""
+        return self.curing_scale(
+            scales, lambda: not any(self.step.run(t.piece.batch, mode=t.mode, seed=t.seed).failed for t in failed)
+        )
+
+    def curing_scale(self, scales: Sequence[float], is_cured: Callable[[], bool]) -> float | None:
         for scale in scales:
             with self.step.init_scaled(scale):
-                if not any(self.step.run(t.piece.batch, mode=t.mode, seed=t.seed).failed for t in failed):
+                if is_cured():
                     return scale
         return None

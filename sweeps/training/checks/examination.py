@@ -15,12 +15,16 @@ from sweeps.tasks import Diagnose, Mode
 from sweeps.training import internals
 from sweeps.training.arrays import ArraySource
 from sweeps.training.built import Built
-from sweeps.training.checks import batch_norm, graphs, modes, scales, weights
+from sweeps.training.checks import batch_norm, graphs, modes, scales, small_batches, weights
+from sweeps.training.checks.broadcasting import mixed_rows
 from sweeps.training.checks.control import KEPT_STEPS, Control
 from sweeps.training.checks.explain import describe, explain_failures
+from sweeps.training.checks.gradients import missing_gradients
 from sweeps.training.checks.labels import LabelScan
+from sweeps.training.checks.loss_scale import misscaled
 from sweeps.training.checks.scan import Confirmed, ValueScan
 from sweeps.training.checks.step import Step
+from sweeps.training.checks.stuck_rows import stuck_rows
 from sweeps.training.checks.walk import Piece, StreamWalk, array_chunks, array_epoch
 from sweeps.training.streams import StreamSource
 
@@ -47,6 +51,10 @@ class Examination:
         source, own = built.source, built.source.own_batch_size
         self._sizes = [own] if source.fixed_batch_size else [int(size) for size in batch_sizes(config, own).points]
         size = min(self._sizes, key=lambda size: abs(math.log(size / own)))
+        axis, swept_scales = config.space.batch_size, config.space.init_scale or DEFAULT_INIT_SCALES
+        self._in_use = {int(size) for size in axis.points} if axis else {own}
+        lows = {scale for scale in (DEFAULT_INIT_SCALES.low, swept_scales.low) if scale < 1}
+        self._smaller, self._larger = sorted(lows, reverse=True), [swept_scales.high] * (swept_scales.high > 1)
         self._step = Step(built, graphs.Names(built.model, swept.model))
         self._control = Control(self._step, mode=users_mode(built, config), batch_size=size)
         half = any(layer.compute_dtype == "float16" for layer in internals.all_layers(built.model))
@@ -54,6 +62,7 @@ class Examination:
         self._labels = LabelScan(self._step, size)
         self._scanned = 0
         self._rows = source.rows  # in an epoch whose last batch is kept, where that is known
+        self._epoch_rows = source.rows  # whether or not it is kept
         self._findings: list[Finding] = []
         self._exclusions: list[Exclusion] = []
         self._coverage: list[str] = []
@@ -67,6 +76,7 @@ class Examination:
             self._check_single_rows()
             self._findings += [*scales.mixed_up(control), *scales.unscaled(control)]
             self._findings += weights.lost_optimizer_epsilon(self._step.model)
+            self._check_learning()
             self._compare()
         finally:
             self._step.restore()
@@ -114,7 +124,7 @@ class Examination:
             if self._past(STREAM_SHARE) and (self._task.opens_sweep or not walk.finite):
                 break
         unreadable = walk.findings(self._deadline(1.0))
-        self._findings += unreadable
+        self._findings += unreadable + walk.empty_batches(self._step, self._control.plain_mode)
         rows = counted(self._scanned, "row")
         if walk.ended and self._scanned == walk.seen:
             self._coverage.append(f"Scanned all {rows} of the stream.")
@@ -127,8 +137,9 @@ class Examination:
             self._coverage.append(
                 f"Scanned the first {rows} of {stream} {self._budget(None if walk.finite else walk.limit)}."
             )
-        if walk.ended and not walk.drops_last_batch and not source.fixed_batch_size:
-            self._rows = walk.seen
+        self._epoch_rows = walk.rows
+        if not walk.drops_last_batch and not source.fixed_batch_size:
+            self._rows = self._epoch_rows
 
     def _budget(self, batches: float | None = None) -> str:
         limit = f"{batches:,} batches or " if batches else ""
@@ -153,35 +164,59 @@ class Examination:
         confirmed += self._labels.findings(control, known=[row for one in confirmed for row in one.rows])
         if not control.failed and self._sizes[0] < control.largest:
             control.try_smaller(self._sizes[0], self._deadline(STREAM_SHARE))
+        fatal = self._fatal_sizes()
         if broken:
             self._findings += [one.finding for one in confirmed]
             return
         self._findings += [self._located(one) for one in confirmed]
         known = {row for one in confirmed for row in one.rows}
         failed = [taken for taken in control.failed if known.isdisjoint(taken.piece.rows.tolist())]
-        swept = self._config.space.init_scale or DEFAULT_INIT_SCALES
-        smaller = sorted({scale for scale in (DEFAULT_INIT_SCALES.low, swept.low) if scale < 1}, reverse=True)
-        shortest = {size: min(size, (self._rows or 0) % size or size) for size in self._sizes}  # of an epoch's batches
         explained = explain_failures(
             control,
             failed,
-            init_scales=smaller,
-            largest_size=max(shortest.values()),
+            init_scales=self._smaller,
+            largest_size=max(map(self._shortest, self._sizes)),
             extreme=self._values.extreme_rows,
             deadline=self._deadline(1.0),
         )
         for one in explained:
             self._findings.append(one.finding)
-            if one.failing_size == 1:
-                self._exclusions += batch_norm.single_row_exclusions(self._rows, "the step fails at any rate")
-            elif one.failing_size:
-                reason = f"a batch of {one.failing_size} rows can fail at any rate"
-                sizes = [size for size in self._sizes if shortest[size] <= one.failing_size]
-                self._exclusions += [Exclusion(batch_size=size, reason=reason, diverges=False) for size in sizes]
+            if size := one.failing_size:  # a step may raise on one size and take a smaller one, as with odd and even
+                fatal.update([size] if one.finding.code == Code.STEP_RAISES else range(1, size + 1))
+        self._rule_out(fatal, "the step can fail at any rate")
         if error := next((taken.reading.error for taken in failed if taken.reading.error and not explained), None):
             if not control.passed and not confirmed:
                 raise InputError(f"Every step raises {graphs.plain_error(error)}\nFix that and run the command again.")
             self._coverage.append(f"One batch raised {graphs.plain_error(error)}")
+
+    def _shortest(self, size: int) -> int:
+        """The rows in an epoch's shortest batch."""
+        return (self._rows or 0) % size or size
+
+    def _fatal_sizes(self) -> set[int]:
+        """The small batches that fail. Where a size in use leaves one, it joins the failures to be explained."""
+        control = self._control
+        if self._built.source.fixed_batch_size:
+            return set()
+        fatal, piece = small_batches.fatal_sizes(control, self._deadline(1.0))
+        if piece and not control.failed and fatal.intersection(map(self._shortest, self._in_use)):
+            control.take(piece, mode=control.plain_mode)
+        return fatal
+
+    def _rule_out(self, fatal: set[int], harm: str) -> set[int]:
+        exclusions = small_batches.exclusions(fatal, self._rows, harm, largest=self._sizes[-1])
+        self._exclusions += exclusions
+        return {exclusion.batch_size for exclusion in exclusions}
+
+    def _check_learning(self) -> None:
+        """Look for what stops a model from learning while every value stays finite."""
+        control = self._control
+        if not control.passed:
+            return
+        self._findings += [*misscaled(control), *mixed_rows(control), *stuck_rows(control, self._deadline(1.0))]
+        if all(finding.curable for finding in self._findings):  # another fault may be why no gradient flows
+            whole = control.rows == self._epoch_rows
+            self._findings += missing_gradients(control, [*self._smaller, *self._larger], saw_all_rows=whole)
 
     def _located(self, confirmed: Confirmed) -> Finding:
         """A finding about the data, with the first step that it broke."""
@@ -193,18 +228,14 @@ class Examination:
             at = "On its batch" if taken.number is None else f"At step {taken.number} of a run at rate 0"
             evidence = f"{finding.evidence} {at}, {taken.reading.broken} is not finite."
             return replace(finding, evidence=evidence, step=taken.number, tensor=taken.reading.broken)
-        site = describe(self._step, taken)
+        site = describe(self._step, taken).finding
         evidence = f"{finding.evidence} {site.evidence}"
         return replace(site, **{name: getattr(finding, name) for name in _OF_THE_DATA}, evidence=evidence)
 
     def _check_single_rows(self) -> None:
         if not (layers := batch_norm.starved_layers(self._control)):
             return
-        exclusions = batch_norm.single_row_exclusions(self._rows, f"BatchNorm layer {layers[0]} has no variance")
-        self._exclusions += exclusions
-        axis = self._config.space.batch_size
-        in_use = {int(size) for size in axis.points} if axis else {self._built.source.own_batch_size}
-        if affected := in_use & {exclusion.batch_size for exclusion in exclusions}:
+        if affected := self._in_use & self._rule_out({1}, f"BatchNorm layer {layers[0]} has no variance"):
             self._findings.append(batch_norm.batch_norm_finding(layers, affected, self._rows))
 
     def _compare(self) -> None:

@@ -7,12 +7,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-import tensorflow as tf
-
 from stability.diagnosis import Code, Finding, counted, kept_rows, name_rows
 from stability.space import show
 from sweeps.training.checks import graphs
-from sweeps.training.checks.causes import Cause, cause_of
+from sweeps.training.checks.causes import FIX_DATA, Cause, cause_of, fitting
 from sweeps.training.checks.control import Control, Taken
 from sweeps.training.checks.labels import index_finding, label_finding
 from sweeps.training.checks.origin import Origin, find_origin
@@ -29,6 +27,7 @@ EVERY_ROW_BATCHES = 2
 class Explained:
     finding: Finding
     failing_size: int | None = None  # set if only batches of this size or smaller fail
+    blames_rows: bool = True
 
 
 def explain_failures(
@@ -41,26 +40,30 @@ def explain_failures(
     deadline: float,
 ) -> list[Explained]:
     """One finding for each operation that fails. Past the deadline, only the first failure is looked into."""
-    groups: dict[tuple[str, str | None, str | None], list[tuple[Taken, Finding, list[int]]]] = defaultdict(list)
+    groups: dict[tuple[str, str | None, str | None], list[tuple[Taken, Explained, list[int]]]] = defaultdict(list)
     whole = 0
     for taken in failed:
         if groups and (time.monotonic() > deadline or (whole >= EVERY_ROW_BATCHES and not control.passed)):
             break
-        finding, rows = describe(control.step, taken), control.responsible(taken)
-        whole += len(rows) == len(taken.piece)
-        groups[finding.code, finding.layer, finding.operation].append((taken, finding, rows))
+        site = describe(control.step, taken)
+        rows = control.responsible(taken) if site.blames_rows else []
+        whole += len(rows) == len(taken.piece) or not site.blames_rows
+        groups[site.finding.code, site.finding.layer, site.finding.operation].append((taken, site, rows))
 
     explained = []
     for members in groups.values():
-        steps, finding = [taken for taken, _, _ in members], members[0][1]
+        steps, finding = [taken for taken, _, _ in members], members[0][1].finding
+        blames_rows = members[0][1].blames_rows
         rows = sorted({row for _, _, own in members for row in own})
         size = max(len(taken.piece) for taken in steps)
-        small = not rows and size < control.largest
+        small = blames_rows and not rows and size < control.largest
         if finding.code == Code.STEP_RAISES and small:
             finding = replace(finding, remedy="Let the step take a batch of any size, or drop the last batch.")
         elif finding.code == Code.STEP_RAISES and not (rows and control.passed):
             continue  # no row is to blame, so it is an error in the code and not a finding
-        if not control.passed and len(rows) == sum(len(taken.piece) for taken in steps):
+        if not blames_rows:
+            rows, blame = [], "No row is at fault."
+        elif not control.passed and len(rows) == sum(len(taken.piece) for taken in steps):
             rows, blame = [], "It happens on every row that was tried."
         elif not control.passed and not rows and control.steps > 1:
             blame = "It happens on every batch that was tried."
@@ -69,6 +72,9 @@ def explain_failures(
         elif small:
             blame = f"It happens only in a batch of {counted(size, 'row')}: {name_rows(steps[0].piece.rows)}."
             rows = list(steps[0].piece.rows)
+            if finding.code != Code.STEP_RAISES:
+                remedy = finding.remedy.removeprefix(FIX_DATA)
+                finding = replace(finding, remedy=f"Use a batch size that leaves no batch so small. Or: {remedy}")
         else:
             rows = list(steps[0].piece.rows)
             blame = f"No row causes it alone; it takes a whole batch such as {name_rows(rows)}."
@@ -90,7 +96,7 @@ def explain_failures(
     return explained
 
 
-def describe(step: Step, taken: Taken) -> Finding:
+def describe(step: Step, taken: Taken) -> Explained:
     """What went wrong in one step, without its rows."""
     reading = taken.reading
     at = "On a batch at rate 0" if taken.number is None else f"At step {taken.number} of a run at rate 0"
@@ -98,12 +104,14 @@ def describe(step: Step, taken: Taken) -> Finding:
         plain = step.run(taken.piece.batch, mode="graph", seed=taken.seed)
         if plain.error:
             said = f"{at}, {reading.broken} is not finite under XLA; in graph mode the step raises"
-            return replace(_raised(step, plain.error, said), step=taken.number, tensor=reading.broken)
+            return Explained(
+                finding=replace(_raised(step, plain.error, said), step=taken.number, tensor=reading.broken)
+            )
     if reading.error:
-        return replace(_raised(step, reading.error, f"{at}, the step raises"), step=taken.number)
+        return Explained(finding=replace(_raised(step, reading.error, f"{at}, the step raises"), step=taken.number))
 
     origin = find_origin(step, taken)
-    cause = (cause_of(origin) if origin else None) or _plain_cause(taken, origin)
+    cause = (cause_of(origin, step.names) if origin else None) or _plain_cause(taken, origin)
     layer = step.names.layer_of(origin.op) if origin else None
     statistics_only = math.isfinite(reading.loss) and math.isfinite(reading.norm)
     if statistics_only:
@@ -119,7 +127,7 @@ def describe(step: Step, taken: Taken) -> Finding:
     if origin and origin.op.name.startswith(graphs.OWN_SCOPE):
         origin = None  # every gradient is finite, and only its square is not
     elif origin:
-        where = f"in layer {layer}" if layer else "in the loss" if "loss" in origin.op.name else "outside the layers"
+        where = step.names.place_of(origin.op)
         line = graphs.users_line(origin.op)
         evidence += f" The first non-finite value arises in the {direction} pass of {origin.op.type}, {where}"
         evidence += f" ({line})." if line else "."
@@ -128,7 +136,7 @@ def describe(step: Step, taken: Taken) -> Finding:
     else:
         evidence += " The operation is unknown, because this model runs only eagerly."
     tensor = reading.broken or ""
-    return Finding(
+    finding = Finding(
         code=cause.code,
         message=f"{tensor.replace('the', 'The', 1) if tensor.startswith('the ') else tensor} is not finite at any rate"
         + (f": {where}, " if where else ": ")
@@ -142,6 +150,7 @@ def describe(step: Step, taken: Taken) -> Finding:
         operation=origin.op.type if origin else None,
         direction=direction,
     )
+    return Explained(finding=finding, blames_rows=cause.blames_rows)
 
 
 def _plain_cause(taken: Taken, origin: Origin | None) -> Cause:
@@ -152,21 +161,20 @@ def _plain_cause(taken: Taken, origin: Origin | None) -> Cause:
     result = "NaN" if origin.replay.has_nan(origin.tensor) else "Inf"
     given = f" from values up to {max(values):.3g}" if values else ""
     subject = f"the gradient of {origin.op.type}" if origin.backward else origin.op.type
-    return Cause(
-        code,
-        f"{subject} gives {result}{given}",
-        "Keep that operation's input within its domain: scale or clip it, or use a stable form such as `logsumexp`.",
-    )
+    stable = ", or use a stable form such as `logsumexp` or `softplus`" if origin.op.type == "Exp" else ""
+    remedy = f"Keep that operation's input within its domain: scale it down or bound it more tightly{stable}."
+    return Cause(code, f"{subject} gives {result}{given}", fitting(origin.op, remedy))
 
 
-def _raised(step: Step, error: tf.errors.OpError, said: str) -> Finding:
+def _raised(step: Step, error: BaseException, said: str) -> Finding:
+    message = str(error)
     text = graphs.plain_error(error).partition(" Label values")[0]
     op = None
-    if step.traced and (node := re.findall(r"\[\[\{\{node (\S+)\}\}", error.message)):
+    if step.traced and (node := re.findall(r"\[\[\{\{node (\S+)\}\}", message)):
         op = next((op for op in step.traced.ops if op.name == node[0]), None)
-    if found := LABEL_ERROR.search(error.message):
+    if found := LABEL_ERROR.search(message):
         finding = label_finding([float(found[1])], lowest=0, classes=int(found[2]), where="")
-    elif found := INDEX_ERROR.search(error.message):
+    elif found := INDEX_ERROR.search(message):
         finding = index_finding(float(found[1]), entries=int(found[2]), where="")
     else:
         finding = Finding(

@@ -30,6 +30,11 @@ class Kind(Enum):
     HIGHEST_PROBABILITY = auto()
     STRAY_TARGET_EFFECT = auto()  # how much binary targets outside 0 to 1 change the loss
     EMPTY_ROW_GRADIENT = auto()  # the largest gradient that comes from an all-zero one-hot row
+    # How far the worst target of a batch lies beyond the model's reach, in three ways, and that target's own value.
+    MISSING_TIME_STEPS = auto()
+    BEYOND_OUTPUT_RANGE = auto()
+    MASKED_LABEL = auto()
+    WORST_TARGET = auto()
 
 
 class Gauge(NamedTuple):

@@ -43,6 +43,18 @@ def value_sources(tensor: Any) -> list[Any]:
     return [op for op in feeding if op.type == "Placeholder"]
 
 
+def loss_ops(loss: Any) -> set[Any]:
+    """The operations of the forward pass on whose values the loss depends, also by way of a metric's variables."""
+    found: set[Any] = set()
+    front = [loss]
+    while front:
+        new = set(ancestors(front, through=lambda op: op not in found and op.type not in SHAPE_READERS)) - found
+        found.update(new)
+        uses = (use for op in new if op.type == "Placeholder" for use in op.outputs[0].consumers())
+        front = [use.inputs[1] for use in uses if use.type.startswith("Assign")]
+    return found
+
+
 def carried(tensor: Any) -> Iterator[Any]:
     """The tensor, then each earlier one that holds the same values."""
     yield tensor
@@ -106,6 +118,12 @@ class Names:
     def weight(self, variable: Any) -> str:
         return str(self._weights.get(id(variable), variable.path))
 
+    def place_of(self, op: Any) -> str:
+        """Where an operation lies, in words."""
+        layer = self.layer_of(op)
+        in_loss = "loss" in op.name + getattr(_frames(op)[0], "name", "") or is_keras_formula(op)
+        return f"in layer {layer}" if layer else "in the loss" if in_loss else "outside the layers"
+
     def layer_of(self, op: Any) -> str | None:
         """The innermost layer in whose call an operation, or the one that it is the gradient of, was made."""
         for scope in reversed(op.name.split("/")[:-1]):
@@ -115,19 +133,39 @@ class Names:
         return None
 
 
+def _frames(op: Any) -> tuple[Any, list[Any]]:
+    """The innermost frame of the user's code that made an operation, if any, and the libraries' frames below it."""
+    frames = list(op.traceback)
+    start = next((index for index, frame in enumerate(frames) if frame.filename.startswith(_CHECKS)), 0)
+    standard = sysconfig.get_path("stdlib")
+    for index in reversed(range(start, len(frames))):
+        file = frames[index].filename
+        if not file.startswith(_LIBRARIES) and (not file.startswith(standard) or "-packages" in file):
+            return frames[index], frames[index + 1 :]
+    return None, frames[start:]
+
+
 def users_line(op: Any) -> str:
     """The innermost line of the user's code that made an operation; empty if Keras alone did."""
-    frames = [(frame.filename, frame.lineno) for frame in op.traceback]
-    start = next((index for index, (file, _) in enumerate(frames) if file.startswith(_CHECKS)), 0)
-    standard = sysconfig.get_path("stdlib")
-    for file, number in reversed(frames[start:]):
-        if not file.startswith(_LIBRARIES) and (not file.startswith(standard) or "-packages" in file):
-            text = linecache.getline(file, number).strip()
-            return f"{Path(file).name}, line {number}" + (f": {text}" if text else "")
-    return ""
+    if (frame := _frames(op)[0]) is None:
+        return ""
+    text = linecache.getline(frame.filename, frame.lineno).strip()
+    return f"{Path(frame.filename).name}, line {frame.lineno}" + (f": {text}" if text else "")
 
 
-def plain_error(error: Exception) -> str:
+def library_calls(op: Any) -> list[str]:
+    """The names of the library functions between the user's line and an operation."""
+    return [frame.name for frame in _frames(op)[1]]
+
+
+def is_keras_formula(op: Any) -> bool:
+    """Whether an operation belongs to one of Keras's own losses or layers, whose lines the user cannot edit."""
+    files = [Path(frame.filename) for frame in _frames(op)[1]]
+    parts = [file for file in files if {"losses", "layers", "regularizers"}.intersection(file.parts[-3:])]
+    return bool(parts) and parts[-1].stem != "lambda_layer"
+
+
+def plain_error(error: BaseException) -> str:
     """An error in one line, without the stack and the node names that TensorFlow wraps around the cause."""
     text = str(getattr(error, "message", "") or error)
     if "Detected at node" in text:

@@ -13,7 +13,11 @@ from sweeps.training.checks.step import Step, Traced
 
 SELECTS = {"Select", "SelectV2"}
 # The forward operations whose derivative each of these computes, where TensorFlow's name does not say.
-DERIVATIVE_OF = {"SqrtGrad": ("Sqrt",), "RsqrtGrad": ("Rsqrt",), "Reciprocal": ("Log", "Log1p", "Acos", "Asin")}
+DERIVATIVE_OF = {
+    "SqrtGrad": ("Sqrt",),
+    "RsqrtGrad": ("Rsqrt",),
+    "Reciprocal": ("Log", "Log1p", "Acos", "Asin", "Atanh"),
+}
 # A branch of `where` is taken to be at most this many elementwise operations long.
 BRANCH_DEPTH = 12
 
@@ -22,12 +26,15 @@ class Replay:
     """The value of every float and boolean tensor in one step."""
 
     def __init__(self, traced: Traced, values: dict[str, Any]) -> None:
-        self.traced = traced
+        self.traced, self._tensors = traced, values
         self._order = {op: index for index, op in enumerate(traced.ops)}
         self._value = cache(lambda name: _as_numpy(values[name]) if name in values else None)
 
     def value(self, tensor: Any) -> Any:
         return self._value(tensor.name)
+
+    def shape(self, tensor: Any) -> tuple[int, ...]:
+        return tuple(self._tensors[tensor.name].shape) if tensor.name in self._tensors else ()
 
     def is_broken(self, tensor: Any) -> bool:
         return (value := self.value(tensor)) is not None and not np.isfinite(value).all()
@@ -119,15 +126,19 @@ class Origin:
             return np.ravel(value)
 
 
-def find_origin(step: Step, taken: Taken) -> Origin | None:
-    """None if the step has no graph, or if its graph does not fail on this batch."""
+def replay_of(step: Step, taken: Taken) -> Replay | None:
+    """None if the step has no graph, or if it raises."""
     if step.traced is None:
         return None
     try:
-        replay = Replay(*step.replay(taken.piece.batch, xla=taken.mode == "xla", seed=taken.seed))
+        return Replay(*step.replay(taken.piece.batch, xla=taken.mode == "xla", seed=taken.seed))
     except tf.errors.OpError:
         return None
-    if not (chain := replay.chain()):
+
+
+def find_origin(step: Step, taken: Taken) -> Origin | None:
+    """None if the step has no graph, or if its graph does not fail on this batch."""
+    if not (replay := replay_of(step, taken)) or not (chain := replay.chain()):
         return None
     tensor = chain[0]
     if tensor.op.type == "Const" and tensor.dtype != tf.float16:  # an infinite mask is meant; what it leads to is not

@@ -105,7 +105,9 @@ class ArrayScan:
             arrays[self._index] = np.nan_to_num(arrays[self._index], posinf=0, neginf=0)
             return not control.step.run(batches.packed(arrays, like=taken.piece.batch), mode=taken.mode).error
         origin = find_origin(control.step, taken) if taken.reading.failed else None
-        return taken.reading.failed and not (origin and origin.op.type != "Placeholder" and cause_of(origin))
+        return taken.reading.failed and not (
+            origin and origin.op.type != "Placeholder" and cause_of(origin, control.step.names)
+        )
 
     def findings(self, control: Control) -> Iterator[Confirmed]:
         """A value counts only if it harms a step: a loss may mask NaN targets, and a layer may impute or clip."""

@@ -1,10 +1,11 @@
 """The user's own `train_step` at rate 0: gradients reach the optimizer, which measures them and changes nothing."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,10 @@ from sweeps.tasks import Mode
 from sweeps.training import batches, internals
 from sweeps.training.batches import Batch
 from sweeps.training.built import Built
-from sweeps.training.checks import gauges, graphs
+from sweeps.training.checks import gauges, graphs, unreachable
 from sweeps.training.checks.gauges import Gauge, LossCall
 from sweeps.training.checks.graphs import Names
-from sweeps.training.initial import random_weights, seed_states
+from sweeps.training.initial import draw, random_weights, seed_states
 from sweeps.training.loop import step_loss
 from sweeps.workload import users_code
 
@@ -38,7 +39,8 @@ class Reading:
     broken: str | None = None  # in words, the first result that is not finite
     statistics: tuple[str, ...] = ()  # the layer statistics that are not finite
     gauges: dict[Gauge, float] = field(default_factory=dict)
-    error: tf.errors.OpError | None = None
+    squares: Floats = field(default_factory=lambda: np.zeros(0))  # of each trainable weight's gradient, summed
+    error: BaseException | None = None
 
     @property
     def failed(self) -> bool:
@@ -55,6 +57,7 @@ class Traced:
     calls: list[LossCall]
     results: list[Any]  # the loss, the sum of squares of each weight's gradient, then the layer statistics
     gauges: list[Gauge]
+    gradients: dict[int, Any]  # what the optimizer got, by place among the trainable weights; None is no gradient
 
 
 class Step:
@@ -69,7 +72,9 @@ class Step:
             for weight in model.non_trainable_weights
             if id(weight) not in frozen and "float" in weight.dtype and _is_finite(weight)
         ]
-        self._drawn = [model.weights[index] for index in random_weights(model, built.origins)]
+        drawn = random_weights(model, built.origins)
+        self._drawn = [model.weights[index] for index in drawn]
+        self._initializers = dict(zip(map(id, self._drawn), drawn.values(), strict=True))
         self._trainable, self._states = model.trainable_weights, seed_states(model)
         self._saved = [(variable, tf.identity(variable.value)) for variable in model.variables]
         self._squares = tf.Variable(tf.zeros(len(self._trainable) + 1))  # the last is for variables outside the model
@@ -77,20 +82,33 @@ class Step:
         self._loss_scaled = internals.inner_optimizer(model) is not model.optimizer
         self._functions: dict[tuple[Mode, str | None], tuple[Any, Traced]] = {}
         self._replays: dict[bool, tuple[Any, Traced]] = {}
-        self._latest: Traced
-        model.optimizer.apply = self._measure
+        self._gradients: dict[int, Any] = {}
+        self._has_run = False
+        self.latest: Traced  # of the last trace or eager step
+        # The loss scale that training starts with, if there is one. A fixed one also holds in every step here.
+        optimizer = model.optimizer
+        self.loss_scale: float | None = optimizer.initial_scale if self._loss_scaled else optimizer.loss_scale_factor
+        self._scales = LOSS_SCALES if self._loss_scaled else (self.loss_scale or 1.0,)
+        self.scales_loss = False  # whether the step has called `scale_loss`
+        optimizer.apply = self._measure
+        if self.loss_scale:
+            optimizer.scale_loss = self._scale_loss
         if self._loss_scaled:
-            model.optimizer.scale_loss = lambda loss: loss * tf.cast(self._scale, loss.dtype)
+            optimizer.dynamic_scale = self._scale
+            optimizer.inner_optimizer.apply = partial(self._measure, unscale=False)
 
     def fits(self, batch: Batch) -> bool:
         specs, arrays = batches.leaves(self.spec), batches.leaves(batch)
         return len(specs) == len(arrays) and all(
-            spec.shape.is_compatible_with(array.shape) for spec, array in zip(specs, arrays, strict=True)
+            spec.shape.is_compatible_with(array.shape) and (spec.dtype == tf.string) == (array.dtype == object)
+            for spec, array in zip(specs, arrays, strict=True)
         )
 
-    def run(self, batch: Batch, *, mode: Mode, seed: int = 0, device: str | None = None) -> Reading:
+    def run(
+        self, batch: Batch, *, mode: Mode, seed: int = 0, device: str | None = None, loss_scale: float | None = None
+    ) -> Reading:
         reading = Reading()
-        for scale in LOSS_SCALES if self._loss_scaled else LOSS_SCALES[:1]:
+        for scale in (loss_scale,) if loss_scale else self._scales:
             reading = self._once(self._arguments(batch, seed, scale), mode, device)
             if reading.failed:
                 self.restore()
@@ -103,10 +121,18 @@ class Step:
         for variable, value in self._saved:
             variable.value.assign(value)
 
+    def init_scaled(self, scale: float) -> contextlib.AbstractContextManager[None]:
+        return self.changed(self._drawn, lambda _, value: value * scale)
+
+    def redrawn(self, seed: int) -> contextlib.AbstractContextManager[None]:
+        seeds = itertools.count(seed * len(self._drawn))
+        return self.changed(self._drawn, lambda weight, _: draw(self._initializers[id(weight)], weight, next(seeds)))
+
     @contextlib.contextmanager
-    def init_scaled(self, scale: float) -> Iterator[None]:
-        saved, drawn = self._saved, {id(weight) for weight in self._drawn}
-        self._saved = [(variable, value * scale if id(variable) in drawn else value) for variable, value in saved]
+    def changed(self, weights: Sequence[Any], change: Callable[[Any, Any], Any]) -> Iterator[None]:
+        """Run steps with other values in some weights. `change` takes a weight and its first value."""
+        saved, chosen = self._saved, {id(weight) for weight in weights}
+        self._saved = [(one, change(one, value) if id(one) in chosen else value) for one, value in saved]
         try:
             self.restore()
             yield
@@ -130,7 +156,7 @@ class Step:
                 self._replays[xla] = self._trace(lambda *given: self._everything(*given, inline=False), xla=xla)
         function, traced = self._replays[xla]
         try:
-            return traced, function(*self._arguments(batch, seed, 1.0))
+            return traced, function(*self._arguments(batch, seed, self._scales[0]))
         finally:
             self.restore()
 
@@ -141,7 +167,7 @@ class Step:
             self._body(leaves, knobs)
         finally:
             tf.config.run_functions_eagerly(eagerly)
-        tensors = [*(tensor for op in self._latest.ops for tensor in op.outputs), *self._latest.results]
+        tensors = [*(tensor for op in self.latest.ops for tensor in op.outputs), *self.latest.results]
         return {tensor.name: tensor for tensor in tensors if tensor.dtype.is_floating or tensor.dtype.is_bool}
 
     def _arguments(self, batch: Batch, seed: int, scale: float) -> tuple[list[tf.Tensor], tf.Tensor]:
@@ -155,6 +181,11 @@ class Step:
                 values: Floats = function(*arguments).numpy()
             except tf.errors.OpError as error:
                 return Reading(error=error)
+            except Exception as error:
+                if mode != "eager" or not self._has_run:  # only an eager step runs Python for each batch
+                    raise
+                return Reading(error=error)
+        self._has_run = True
         loss, squares, sound, measured = np.split(
             values, np.cumsum([1, len(self._trainable) + 1, len(self.statistics)])
         )
@@ -174,7 +205,8 @@ class Step:
             norm=float(np.sqrt(total)),
             broken=broken,
             statistics=statistics,
-            gauges=dict(zip((traced or self._latest).gauges, measured.tolist(), strict=True)),
+            squares=squares,
+            gauges=dict(zip((traced or self.latest).gauges, measured.tolist(), strict=True)),
         )
 
     def _function(self, mode: Mode, device: str | None) -> tuple[Any, Traced]:
@@ -191,7 +223,7 @@ class Step:
 
     def _trace(self, body: Any, *, xla: bool) -> tuple[Any, Traced]:
         function = tf.function(body, jit_compile=xla, autograph=False)
-        return function.get_concrete_function(batches.leaves(self.spec), tf.TensorSpec([2], tf.float64)), self._latest
+        return function.get_concrete_function(batches.leaves(self.spec), tf.TensorSpec([2], tf.float64)), self.latest
 
     def _body(self, leaves: list[tf.Tensor], knobs: tf.Tensor) -> tf.Tensor:
         """`knobs` holds the seed and the loss scale."""
@@ -201,43 +233,51 @@ class Step:
             self._scale.assign(tf.cast(knobs[1], tf.float32))
             self._squares.assign(tf.zeros_like(self._squares))
             self.model.reset_metrics()
-        parts = iter(leaves)
-        with gauges.loss_calls() as calls:
+        parts, self._gradients = iter(leaves), {}
+        with gauges.loss_calls() as calls, unreachable.ctc_calls() as alignments:
             logs = self.model.train_step(batches.each(lambda _: next(parts), self.spec))
         with tf.name_scope(graphs.OWN_SCOPE):
             loss = step_loss(logs)
             results = [loss, self._squares.read_value(), *(weight.value.read_value() for weight in self.statistics)]
             ops = [] if tf.executing_eagerly() else loss.graph.get_operations()
-            measured = gauges.of_losses(calls)
+            measured = gauges.of_losses(calls) | unreachable.gauges(alignments, calls, ops, loss)
             if ops:
                 handles = {id(weight.value.handle) for weight in self._drawn}
                 drawn = {inner.op for outer, inner in loss.graph.captures if id(outer) in handles}
                 measured |= gauges.of_graph(ops, [leaf.op for leaf in leaves], drawn, self.names)
             first, last = (len(batches.leaves(self.spec[:count])) for count in (1, 2))
-            self._latest = Traced(
+            self.latest = Traced(
                 inputs=list(leaves),
                 targets=[leaf.op for leaf in leaves[first:last] if ops],
                 ops=ops,
                 calls=calls,
                 results=results,
                 gauges=list(measured),
+                gradients=self._gradients,
             )
             sound = [tf.reduce_all(tf.math.is_finite(value)) for value in results[2:]]
             values = (*results[:2], *sound, *measured.values())
             return tf.concat([tf.reshape(tf.cast(value, tf.float64), [-1]) for value in values], axis=0)
 
-    def _measure(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+    def _scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        self.scales_loss = True
+        return loss * tf.cast(self._scale, loss.dtype)
+
+    def _measure(
+        self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None, *, unscale: bool = True
+    ) -> None:
         """Stands in for the optimizer's `apply`."""
         places = {id(own): index for index, weight in enumerate(self._trainable) for own in (weight, weight.value)}
         squares = [tf.constant(0.0)] * (len(self._trainable) + 1)
         with tf.name_scope(graphs.OWN_SCOPE):
             for gradient, variable in zip(grads, trainable_variables or self._trainable, strict=False):
-                if gradient is not None:
-                    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+                place = places.get(id(variable), -1)
+                values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+                self._gradients[place] = values
+                if values is not None:
                     square = tf.reduce_sum(tf.square(tf.cast(values, tf.float32)))
-                    place = places.get(id(variable), -1)
                     squares[place] = square if place >= 0 else square + squares[place]
-            self._squares.assign_add(tf.stack(squares) / tf.square(self._scale))
+            self._squares.assign_add(tf.stack(squares) / (tf.square(self._scale) if unscale else 1.0))
 
 
 def _is_finite(weight: Any) -> bool:

@@ -1,9 +1,10 @@
-"""One pass over the user's data that keeps each row's number, and the records that it cannot read."""
+"""One pass over the user's data that keeps each row's number, and notes what is empty or cannot be read."""
 
+import contextlib
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from stability.diagnosis import Code, Finding, kept_rows, name_rows
+from stability.diagnosis import Code, Finding, counted, kept_rows, name_rows
 from sweeps.errors import InputError
+from sweeps.tasks import Mode
 from sweeps.training import batches
 from sweeps.training.arrays import ArraySource
 from sweeps.training.batches import Batch
 from sweeps.training.checks.graphs import plain_error
-from sweeps.training.streams import StreamSource
+from sweeps.training.checks.step import Step
+from sweeps.training.streams import StreamSource, is_empty
 
 # Arrays are scanned in chunks of about this size.
 CHUNK_BYTES = 4 * 2**20
@@ -29,6 +32,8 @@ ENDLESS_BATCHES = {True: 512, False: 8192}
 UNKNOWN_BATCHES = 4096
 # A file that is broken throughout fails on every record; this many of them show that.
 MAX_UNREADABLE = 100
+# The native libraries behind these operations may abort on an empty batch, as oneDNN does in max pooling's gradient.
+FRAGILE_KERNELS = ("Pool", "Conv", "FusedBatchNorm", "Cudnn")
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,10 @@ class Piece:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @staticmethod
+    def join(pieces: Sequence["Piece"]) -> "Piece":
+        return Piece(batches.join([piece.batch for piece in pieces]), np.concatenate([piece.rows for piece in pieces]))
 
     def cut(self, places: Any) -> "Piece":
         return Piece(batches.cut(self.batch, places), self.rows[places])
@@ -88,6 +97,7 @@ class StreamWalk:
         self._unbatched = source.unbatched
         self._batch_size = source.read_size(batch_size)
         self._error: Exception | None = None
+        self._empty: list[tuple[int, int, Batch]] = []  # each one's number, the rows before it, and itself
         self.seen = 0
         self.ended = False
         length = self._length()
@@ -103,6 +113,21 @@ class StreamWalk:
         batched = isinstance(self._data, tf.data.Dataset) and before_batching(self._data) is not None
         return batched and all(spec.shape.rank and spec.shape[0] for spec in specs)
 
+    @property
+    def rows(self) -> int | None:
+        """The rows of one epoch, if they were all read or the stream says how many there are."""
+        if self.ended or not self.finite or self._error or not self.limit:
+            return self.seen if self.ended else None
+        if isinstance(self._data, keras.utils.PyDataset):
+            with contextlib.suppress(Exception):  # a batch that cannot be read only leaves the count unknown
+                return int(self.limit - 1) * self._batch_size + batches.size(self._data[self.limit - 1])
+            return None
+        if self._unbatched:
+            return int(self.limit)
+        records = before_batching(self._data)
+        count = 0 if records is None else int(records.cardinality())
+        return count if math.ceil(count / self._batch_size) == self.limit else None
+
     def __iter__(self) -> Iterator[Piece]:
         # A PyDataset is left before its `on_epoch_end`, which may reorder the user's arrays.
         py_dataset = isinstance(self._data, keras.utils.PyDataset)
@@ -111,7 +136,7 @@ class StreamWalk:
                 self.ended = self.finite
                 return
             try:
-                batch = self._reader.read()
+                batch = self._reader.read_any()
             except InputError:
                 raise
             except Exception as error:
@@ -120,9 +145,38 @@ class StreamWalk:
             if batch is None:
                 self.ended = True
                 return
+            if is_empty(batch):
+                self._empty.append((count, self.seen, batch))
+                continue
             rows = np.arange(self.seen, self.seen + batches.size(batch))
             self.seen += len(rows)
             yield Piece(batch, rows)
+
+    def empty_batches(self, step: Step, mode: Mode) -> list[Finding]:
+        """A fault if the step fails on a batch of no rows, as with BatchNorm or a plain mean; otherwise a warning."""
+        if not self._empty:
+            return []
+        number, before, batch = self._empty[0]
+        if not step.fits(batch):
+            harm = "Its arrays differ in shape from those of the other batches, so the step cannot take it."
+        elif not step.traced or any(word in op.type for op in step.traced.ops for word in FRAGILE_KERNELS):
+            harm = "It was not run, because TensorFlow can abort the whole process on such a batch."
+        else:
+            reading = step.run(batch, mode=mode)
+            harm = f"On it, {reading.broken} is not finite." if reading.broken else ""
+            harm = f"On it, the step raises {plain_error(reading.error)}" if reading.error else harm
+        others = f", nor have {len(self._empty) - 1:,} more" if len(self._empty) > 1 else ""
+        return [
+            Finding(
+                code=Code.EMPTY_BATCH,
+                message=f"Batch {number} has no rows{others}.",
+                evidence=f"It comes after {counted(before, 'row')}. {harm or 'The step on it is finite, but wasted.'}",
+                remedy="Count the batches as `math.ceil(rows / batch_size)`. "
+                "If a filter empties them, filter before batching, or skip the empty ones.",
+                curable=not harm,
+                step=number,
+            )
+        ]
 
     def findings(self, deadline: float) -> list[Finding]:
         if self._error is None:
