@@ -49,16 +49,6 @@ class Lab:
             return math.inf
         return self._share(self._final_loss())
 
-    def plain_keras_share(self, settings: Settings, seed: int, steps: int) -> float:
-        """The same for a new model that is set up and trained with nothing but Keras."""
-        model = plain_model(self.trainer.build, settings, seed, steps_per_execution=100)
-        rows = tf.data.Dataset.range(len(self.y)).shuffle(len(self.y), seed=seed).batch(settings.batch_size).repeat()
-        x, y = tf.constant(self.x), tf.constant(self.y)
-        model.fit(
-            rows.map(lambda i: (tf.gather(x, i), tf.gather(y, i))), steps_per_epoch=steps, verbose=0, shuffle=False
-        )
-        return self._share(self._loss_of(model))
-
     def _share(self, loss: Any) -> float:
         return float(loss) / self._constant_loss if math.isfinite(loss) else math.inf
 
@@ -77,7 +67,7 @@ def plain_model(build: Any, settings: Settings, seed: int, *, steps_per_executio
     keras.utils.set_random_seed(seed)
     model, _ = build()
     for weight in model.trainable_weights:
-        if "kernel" in weight.name:
+        if "kernel" in weight.name or "embeddings" in weight.name:
             weight.assign(weight * settings.init_scale)
     config = model.optimizer.get_config() | {"global_clipnorm": settings.clip}
     if isinstance(config["learning_rate"], dict):

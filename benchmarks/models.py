@@ -9,10 +9,11 @@ from typing import Any
 import keras
 import numpy as np
 from keras import layers
+from sklearn.neural_network import MLPClassifier
 
 # Where Debian's dataset-fashion-mnist package puts the data.
 FASHION_FOLDER = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
-FASHION_ROWS = 12_800
+FASHION_ROWS, PRETRAINING_ROWS = 12_800, 9_000
 Workload = tuple[keras.Model, tuple[Any, Any]]
 
 
@@ -60,3 +61,45 @@ def transformer() -> Workload:
     schedule = keras.optimizers.schedules.CosineDecay(0.0, 4000, warmup_target=1e-3, warmup_steps=50)
     model = _classifier(inputs, layers.GlobalAveragePooling1D()(tokens), keras.optimizers.Adam(schedule))
     return model, (x.reshape(-1, 2, 7, 2, 7).transpose(0, 1, 3, 2, 4).reshape(-1, 4, 49), y)
+
+
+def noisy() -> Workload:
+    """A regression whose best model is 6% under a constant's loss."""
+    random = np.random.default_rng(0)
+    x = random.normal(size=(25_000, 8)).astype("float32")
+    signal = np.tanh(x[:, :1]) + 0.5 * x[:, 1:2] * x[:, 2:3]
+    y = 0.06**0.5 * signal / signal.std() + 0.94**0.5 * random.normal(size=signal.shape)
+    model = keras.Sequential([keras.Input((8,)), layers.Dense(64, "relu"), layers.Dense(1)])
+    model.compile(keras.optimizers.Adam(1e-3), "mse")
+    return model, (x, y.astype("float32"))
+
+
+def recommender() -> Workload:
+    """Matrix factorization of generated ratings, with room to memorize their noise."""
+    random, users, items = np.random.default_rng(0), 500, 300
+    pairs = np.column_stack([random.integers(users, size=25_000), random.integers(items, size=25_000)])
+    tastes, traits = random.normal(size=(users, 4)), random.normal(size=(items, 4))
+    ratings = 0.3 * (tastes[pairs[:, 0]] * traits[pairs[:, 1]]).sum(axis=1) + 0.4 * traits[pairs[:, 1], 0]
+    y = (ratings + 0.7 * random.normal(size=len(pairs)))[:, None].astype("float32")
+    inputs = keras.Input((2,), dtype="int32")
+    user, item = layers.Embedding(users, 16)(inputs[:, 0]), layers.Embedding(items, 16)(inputs[:, 1])
+    model = keras.Model(inputs, layers.Dot(axes=1)([user, item]) + layers.Embedding(items, 1)(inputs[:, 1]))
+    model.compile(keras.optimizers.Adam(1e-3), "mse")
+    return model, (pairs.astype("int32"), y)
+
+
+@cache
+def _pretrained() -> list[Any]:
+    x, y = fashion()
+    trained = MLPClassifier((64,), max_iter=60, random_state=0, early_stopping=True)
+    trained.fit(x[:PRETRAINING_ROWS].reshape(-1, 196), y[:PRETRAINING_ROWS])
+    return [weight for pair in zip(trained.coefs_, trained.intercepts_, strict=True) for weight in pair]
+
+
+def fine_tuning() -> Workload:
+    """A classifier that was trained on the first images, to be tuned on the others."""
+    x, y = fashion()
+    inputs = keras.Input((196,))
+    model = _classifier(inputs, layers.Dense(64, "relu")(inputs), keras.optimizers.Adam(1e-4))
+    model.set_weights(_pretrained())
+    return model, (x[PRETRAINING_ROWS:].reshape(-1, 196), y[PRETRAINING_ROWS:])

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from benchmarks import accuracy, bursts, commands, contest, drift, references, safety
-from benchmarks.workloads import STEPS, Workload
-from sweeps.plan import CONFIRM_FACTOR
+import numpy as np
+
+from benchmarks import accuracy, advice, bursts, commands, contest, drift, references, safety, splits
+from benchmarks.workloads import WORKLOADS, Workload
+from stability import Settings
+from stability.space import show
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -62,12 +65,25 @@ def safe_rates(workloads: Sequence[Workload]) -> Iterator[str]:
         "slices with no safe rate",
     ]
     yield table(header, rows)
-    rows = []
-    for workload in workloads:
-        found = safety.recommendation(workload)
-        gains = [f"{found[f'gain {n}']:.0%}" for n in (STEPS, CONFIRM_FACTOR * STEPS)]
-        rows.append([_name(workload), found["settings"], f"{found['failed']} of {safety.LONG_RUNS}", *gains])
-    yield table(["workload", "recommendation", "long runs failed", "share of best gain", "at 10 times the steps"], rows)
+
+
+def recommendations(workloads: Sequence[Workload]) -> Iterator[str]:
+    names = [workload.name for workload in workloads] if len(workloads) < len(WORKLOADS) else splits.BUILDS
+    chosen, losses = [], []
+    for name in names:
+        ours, release = advice.swept(name, "ours"), advice.swept(name, advice.RELEASE)
+        rivals = (ours["settings"], ours["own"] if ours["own safe"] else None, release["settings"])
+        mine, *others = (one and advice.best_losses(name, Settings(**one)) for one in rivals)
+        cells = [f"{np.mean(one):.4g} ({np.std(one, ddof=1):.1g})" if one else "none" for one in (mine, *others)]
+        losses.append(
+            [name, *cells, "yes" if all(advice.holds(mine, other) for other in others if other) else "**no**"]
+        )
+        settings = Settings(**ours["settings"])
+        changes = [f"{key} {show(value)}" for key, value in ours["settings"].items() if value != ours["own"][key]]
+        failed = f"{advice.long_failures(name, settings)} of {advice.LONG_RUNS}"
+        chosen.append([name, ", ".join(changes) or "none", failed, f"{ours['examples'] / release['examples']:.2f}"])
+    yield table(["best validation loss", "ours", "own settings", "the release's", "holds"], losses)
+    yield table(["workload", "changes", "long runs failed", "examples trained, over the release's"], chosen)
 
 
 def burst_speed(workloads: Sequence[Workload]) -> Iterator[str]:
@@ -129,6 +145,7 @@ PARTS = {
     "accuracy": our_accuracy,
     "peers": peer_accuracy,
     "safety": safe_rates,
+    "advice": recommendations,
     "drift": horizon_drift,
     "burst": burst_speed,
     "command": command_speed,

@@ -122,6 +122,6 @@ def _listing(problems: list[Problem], document: Document, path: Path | None) -> 
     lines = []
     for line, problem in located:
         key = ".".join(part for part in problem.location if isinstance(part, str))
-        lines.append(f"  {f'line {line}: ' if line else ''}{key}: {problem.message}")
+        lines.append(f"  {f'line {line}: ' if line else ''}{f'{key}: ' if key else ''}{problem.message}")
     count = f"{len(lines)} problems" if len(lines) > 1 else "a problem"
     return "\n".join([f"{path or 'The config'} has {count}:", *lines])
