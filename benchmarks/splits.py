@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from benchmarks import models
-from sweeps.examples import diabetes, digits
+from sweeps.examples.diabetes import build as build_diabetes
+from sweeps.examples.digits import build as build_digits
 
 BUILDS = {
-    "digits": digits.build,
-    "diabetes": diabetes.build,
+    "digits": build_digits,
+    "diabetes": build_diabetes,
     **{name: getattr(models, name) for name in ("rnn", "cnn", "transformer", "noisy", "recommender", "fine_tuning")},
 }
 VALIDATION_SHARE = 0.2

@@ -168,7 +168,7 @@ class Adviser:
     def _distance(self, settings: Settings) -> tuple[int, bool]:
         """How much settings change. The rate is the smallest change, as every optimizer takes another."""
         changed = [getattr(settings, name) != getattr(self._baseline, name) for name in SETTING_NAMES]
-        return sum(changed[1:]), changed[0]
+        return sum(changed[1:]), changed[0] and self.own_rate_known
 
     def _rate_change(self, settings: Settings) -> float:
         return abs(math.log(settings.learning_rate / self._baseline.learning_rate))

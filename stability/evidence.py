@@ -34,6 +34,8 @@ LEAST_RISK = 0.03
 # Failures form a hole if the chance that they would all happen is below exp(-SURPRISE), which allows for the hundreds
 # of boxes in which they could have gathered.
 SURPRISE = 6.5
+# Few bursts run far below the edge, so failures with survivors above them gather by chance, unless they are this many.
+MIN_BAND = 4
 # Boxes are grown around at most this many failures, as the work grows with their square.
 MAX_SUSPECTS = 300
 STORED_DECIMALS = 7
@@ -77,13 +79,14 @@ class Evidence:
             # Crashes elsewhere show how often a burst crashes for no reason that lies in its settings.
             chance = (crashed.sum() - len(group) + 0.5) / (len(points) - len(group) + 1)
             large = len(group) > 1 and -len(group) * math.log(chance) > SURPRISE + math.log(len(group))
+            large = large and _is_more_than_luck(points[group], survivors)
             failed[group] = large
             for part in [group] if large else group[:, None]:
                 holes.append(_hole(points[part], survivors, [observations[i] for i in part], local=not large))
         if risks is not None and trend is not None:
             chances = np.maximum(np.minimum(risks, trend), LEAST_RISK)
             for group in _gathered(points, diverged & (chances < UNEXPLAINED), survivors):
-                large = -np.log(chances[group]).sum() > SURPRISE
+                large = -np.log(chances[group]).sum() > SURPRISE and _is_more_than_luck(points[group], survivors)
                 for part in [group] if large else group[risks[group] < UNEXPLAINED, None]:
                     holes.append(_hole(points[part], survivors, [observations[i] for i in part], local=not large))
         return cls(space=space, survivors=survivors, failures=points[failed], holes=tuple(holes))
@@ -185,9 +188,18 @@ def _gathered(points: Floats, suspects: NDArray[np.bool_], survivors: Floats) ->
     return groups
 
 
-def _hole(points: Floats, survivors: Floats, failures: Sequence[Observation], *, local: bool) -> Hole:
+def _top(points: Floats, survivors: Floats) -> float:
+    """The lowest log rate that survived above these failures, in their slices."""
     low, high = points.min(axis=0), points.max(axis=0)
-    above = survivors[_inside(survivors[:, BATCH:], low[BATCH:], high[BATCH:]), RATE]
+    rates = survivors[_inside(survivors[:, BATCH:], low[BATCH:], high[BATCH:]), RATE]
+    return float(rates[rates > high[RATE]].min(initial=OFF))
+
+
+def _is_more_than_luck(points: Floats, survivors: Floats) -> bool:
+    return len(points) >= MIN_BAND or _top(points, survivors) == OFF
+
+
+def _hole(points: Floats, survivors: Floats, failures: Sequence[Observation], *, local: bool) -> Hole:
     lowest = min(failures, key=lambda failure: failure.settings.learning_rate)
     which = "A burst" if len(failures) == 1 else f"{len(failures)} bursts"
     ending = "crashed" if lowest.outcome is Outcome.ERROR else "diverged"
@@ -195,9 +207,9 @@ def _hole(points: Floats, survivors: Floats, failures: Sequence[Observation], *,
     reason = f"{which} near these settings {ending}, {where} rate {show(lowest.settings.learning_rate)}"
     reason += "." if len(failures) == 1 else " up, and none among them survived."
     return Hole(
-        low=low.tolist(),
-        high=high.tolist(),
-        top=OFF if local else float(above[above > high[RATE]].min(initial=OFF)),
+        low=points.min(axis=0).tolist(),
+        high=points.max(axis=0).tolist(),
+        top=OFF if local else _top(points, survivors),
         reason=reason + (f" The error: {lowest.error}" if lowest.error else ""),
         local=local,
     )

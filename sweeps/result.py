@@ -132,8 +132,9 @@ class Result:
         limit = given.pop("risk")
         verdict = self.boundary.check(replace(self.present, **given), risk=limit)
         if "learning_rate" not in given and not self.knows_own_rate:
-            unknown = {"risk": None, "risk_upper_bound": None, "too_slow": False, "measured": False}
-            return replace(verdict, safe=False, reason=NO_OWN_RATE, **unknown)  # type: ignore[arg-type]
+            ruled_out = not self.boundary.covers(verdict.settings) or self.fault or self.dead_end
+            reason = f"{NO_OWN_RATE} {verdict.reason}" if ruled_out else NO_OWN_RATE
+            return replace(verdict, safe=False, reason=reason, risk=None, risk_upper_bound=None, measured=False)
         # Under a higher `risk`, bursts allow rates at which the ceilings were never asked about a failure.
         return longer_runs.with_longer_runs(verdict, self.long_runs) if verdict.safe else verdict
 

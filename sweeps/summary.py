@@ -97,7 +97,7 @@ def summary(result: Result) -> list[Section]:
 
 
 def describe_verdict(verdict: Verdict) -> str:
-    if verdict.reason == NO_OWN_RATE:
+    if verdict.reason.startswith(NO_OWN_RATE):
         return f"Unknown. {verdict.reason}"
     if verdict.safe:
         answer = "Safe, but too slow to learn within a burst" if verdict.too_slow else "Safe"

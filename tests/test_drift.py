@@ -47,9 +47,9 @@ def test_the_drift_is_measured_kept_and_told(tmp_path, factor):
     assert f"Over 200 steps the edge lies at {drift.factor:.2g} times" in str(result)
     assert sum(result.outcomes.values()) == result.boundary.bursts == 32
     between = result.check(learning_rate=0.05)
-    assert between.safe
-    assert ("Beware: runs of 200 steps" in between.reason) == (factor < 1)
-    assert "Beware" not in result.check(learning_rate=0.04 * factor).reason
+    assert between.safe == (factor == 1)
+    assert ("Runs of 200 steps failed" in between.reason) == (factor < 1)
+    assert result.check(learning_rate=0.04 * factor).safe
     assert result.recommend().learning_rate < 0.1 * factor
     assert (result.recommend(learning_rate=0.05) is None) == (factor < 1)
     if factor == 0.3:
@@ -67,13 +67,13 @@ def test_nothing_is_recommended_from_the_rate_of_one_stray_long_failure_up(tmp_p
     result = replace(result, drift=Drift.fit(result.boundary, result.reference, runs, steps=200))
     assert result.drift.factor > 0.6
     assert result.recommend().learning_rate < stray.learning_rate
-    assert "Beware: a run of 200 steps failed" in result.check(learning_rate=stray.learning_rate).reason
+    assert "A run of 200 steps failed" in result.check(learning_rate=stray.learning_rate).reason
 
 
 def test_if_every_long_run_fails_no_factor_is_claimed_and_nothing_is_recommended(tmp_path):
     result = swept(tmp_path, 1e-9, drift_runs=8)
     assert (result.drift.failures, result.drift.factor, result.recommend()) == (8, None, None)
-    assert "Beware: all 8 runs of 200 steps failed" in result.check(learning_rate=1e-3).reason
+    assert "All 8 runs of 200 steps failed" in result.check(learning_rate=1e-3).reason
     assert "Every run of 200 steps failed" in " ".join(str(result).split())
 
 

@@ -39,7 +39,7 @@ def test_settings_that_fail_in_long_runs_are_stepped_back_from(tmp_path):
         for step in range(steps):
             yield np.inf if learning_rate > (0.02 if step > 500 else 0.1) else 1 / (1 + learning_rate * step)
 
-    result = sweep_in_process(fails_late, tmp_path, bursts=64)
+    result = sweep_in_process(fails_late, tmp_path, bursts=64, compare_seeds=0)
     assert result.recommend().confirmed
     assert 0.005 < result.recommend().learning_rate <= 0.02
     with Ledger(tmp_path) as ledger:
@@ -89,7 +89,7 @@ def test_a_wrong_loop_is_refused_with_the_way_out(loop, message):
 
 @pytest.mark.parametrize(("fits_in_bursts", "fits_in_long_runs"), [(8, 8), (128, 32)])
 def test_a_batch_size_that_runs_out_of_memory_is_ruled_out_at_any_stage(tmp_path, fits_in_bursts, fits_in_long_runs):
-    def hungry(learning_rate, batch_size, seed, steps):
+    def hungry(learning_rate, seed, steps, batch_size=128):
         if steps > 20 and batch_size > (fits_in_bursts if steps == 200 else fits_in_long_runs):
             raise MemoryError
         for step in range(steps):

@@ -123,13 +123,13 @@ def test_bad_input_gets_one_message_and_status_2(run, mixed, arguments, words):
     assert words in strict_json(out)["error"]
 
 
-def test_check_warns_of_longer_runs_that_failed_at_or_below_the_rate(mixed):
+def test_check_says_no_where_longer_runs_failed_at_or_below_the_rate(mixed):
     failed = Confirmation(settings=replace(mixed.present, learning_rate=0.2), steps=1000, runs=4, failures=1)
     result = replace(mixed, confirmations=(failed,))
     warned = result.check(learning_rate=0.3)
-    assert warned.safe
+    assert not warned.safe
     assert "1 of 4 longer runs, of 1,000 steps, failed with these other settings at rate 0.2" in warned.reason
-    assert "longer" not in result.check(learning_rate=0.1).reason + result.check(learning_rate=0.3, clip=1).reason
+    assert result.check(learning_rate=0.1).safe and result.check(learning_rate=0.3, clip=1).safe
 
 
 def test_replay_repeats_a_burst_exactly_and_shows_a_crash(mixed, tmp_path):

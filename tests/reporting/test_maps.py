@@ -41,7 +41,7 @@ def test_zones_lie_where_the_boundary_has_them(mixed):
     boundary = mixed.boundary
     for settings, zones in zip(SLICES, zones_of(boundary, SLICES), strict=True):
         verdict = boundary.check(settings)
-        assert zones.safe_to == pytest.approx(verdict.max_safe_learning_rate, rel=1e-9)
+        assert zones.safe_to == pytest.approx(verdict.max_safe_learning_rate or 0, rel=1e-9)
         assert zones.edge.rate == pytest.approx(verdict.edge.rate, rel=0.005)
         assert (zones.edge.low, zones.edge.high) == pytest.approx((verdict.edge.low, verdict.edge.high))
         risks = boundary.risk([replace(settings, learning_rate=rate) for rate in zones.risk_from])
@@ -98,7 +98,7 @@ def test_where_bursts_fail_at_any_rate_nothing_is_drawn_as_safe(mixed, tmp_path)
         fails = settings.learning_rate > 1 or (settings.clip is None and random.random() < 0.35)
         observations.append(Observation(settings=settings, outcome=Outcome.NON_FINITE if fails else Outcome.STABLE))
     result = replace(copy_of(mixed, tmp_path), boundary=Boundary.fit(space, observations), confirmations=())
-    unclipped, clipped = zones_of(result.boundary, [mixed.present, replace(mixed.present, clip=0.1)])
+    unclipped, clipped = zones_of(result.boundary, [mixed.present, replace(mixed.present, clip=space.clip.low)])
     assert (unclipped.safe_to, unclipped.risk_from[0]) == (0, 0)
     assert 0.05 < clipped.safe_to < 1.5
     assert all(0 < effect.low <= effect.high < math.inf for effect in effects_at(result.boundary, mixed.present))
@@ -136,8 +136,11 @@ def test_a_batch_size_that_is_ruled_out_has_no_zones(mixed, tmp_path):
 
 def test_each_mark_has_a_row_of_maps_that_hold_its_own_values(mixed):
     for pinned, titles in (
-        ({"batch_size": 32, "init_scale": 1, "clip": None}, ["At your settings and the recommendation"]),
-        ({"batch_size": 8, "clip": 0.5}, ["At the recommendation", "At your settings"]),
+        (
+            {"learning_rate": 0.05, "batch_size": 32, "init_scale": 1, "clip": None},
+            ["At your settings and the recommendation"],
+        ),
+        ({"learning_rate": 0.1, "batch_size": 8, "clip": 0.5}, ["At the recommendation", "At your settings"]),
     ):
         atlas = atlas_of(mixed, mixed.recommend(**pinned), [])
         yours, recommended = atlas.marks
@@ -214,7 +217,7 @@ def test_ten_thousand_bursts_make_a_page_of_under_a_megabyte(mixed, tmp_path):
 
 def test_a_notebook_shows_the_answer_and_the_map(mixed):
     html = mixed._repr_html_()
-    assert f"Use {mixed.recommend().settings}" in html
+    assert f"Keep your settings: {mixed.recommend().settings}" in html
     assert "<script" not in html and "<b " not in html
     picture = io.BytesIO(base64.b64decode(re.search(r'base64,([^"]+)"', html)[1]))
     assert share_of(picture, palette.SAFE) > 0.1

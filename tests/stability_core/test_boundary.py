@@ -94,7 +94,8 @@ def test_no_edge_is_invented(chance):
 def test_errors_are_left_out_of_the_fit():
     bursts = known.simulate(32)
     errors = [Observation(settings=burst.settings, outcome=Outcome.ERROR) for burst in bursts]
-    assert Boundary.fit(SPACE, bursts + errors).to_dict() == Boundary.fit(SPACE, bursts).to_dict()
+    fits = [replace(Boundary.fit(SPACE, observations), evidence=None) for observations in (bursts + errors, bursts)]
+    assert fits[0].to_dict() == fits[1].to_dict()
 
 
 @pytest.mark.parametrize(

@@ -117,11 +117,12 @@ def test_apply_reproduces_the_confirmation_run(tmp_path):
         run = [record.burst for record in ledger.records() if record.burst.phase is Phase.CONFIRM][-1]
         confirmed = ledger.trace(run.number).losses
 
+    rows = np.concatenate(trainer_for(build).built.source.order(run.settings.batch_size, run.steps, run.seed))
     keras.utils.set_random_seed(run.seed)
     model, (x, y) = build()
     settings = sweeps.apply(model, tmp_path)
     recorder = Losses(run.steps)
-    model.fit(x, y, batch_size=settings.batch_size, epochs=2, verbose=0, callbacks=[recorder])
+    model.fit(x[rows], y[rows], batch_size=settings.batch_size, shuffle=False, verbose=0, callbacks=[recorder])
     np.testing.assert_allclose(recorder.losses, confirmed, rtol=1e-5)
 
     model.save(tmp_path / "applied.keras")
