@@ -15,6 +15,8 @@ LEARNED_GAIN = 0.1
 EXPLODED_FACTOR = 4.0
 # The same where the start is only one noisy batch and no constant output's loss is known.
 BLIND_EXPLODED_FACTOR = 10.0
+# A loss without a lower bound can blow up downwards. No sound one ends this many times its first size below zero.
+RUNAWAY_FACTOR = 1e4
 # A trained model whose loss rose that far is wrecked, even below the constant's, once it lost this share of its lead.
 FORGOTTEN = 0.25
 # A model that starts trained has diverged if it ends this many times above its start, and the rise is this many
@@ -145,9 +147,11 @@ def label(trace: Trace) -> Outcome:
     """
     if _non_finite(trace):
         return Outcome.NON_FINITE
+    ending = float(np.median(_tail(trace.losses, TAIL_SHARE)))
+    if ending < -RUNAWAY_FACTOR * max(abs(trace.start_loss), 1.0):
+        return Outcome.EXPLODED
     if trace.probe is not None:
         return _label_probed(trace, trace.probe)
-    ending = float(np.median(_tail(trace.losses, TAIL_SHARE)))
     if above(ending, float(np.max(trace.losses[:2])), BLIND_EXPLODED_FACTOR):
         return Outcome.EXPLODED
     return Outcome.STABLE if gain(trace.final_loss, trace.start_loss) >= LEARNED_GAIN else Outcome.SLOW

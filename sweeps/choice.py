@@ -28,7 +28,8 @@ def comparison_values(result: Result, recommendation: Recommendation | None, pin
 
 def describe_choice(result: Result, recommendation: Recommendation, *, risk: float, pinned: Pins) -> str:
     if result.rule == 1:
-        return (
+        verdict = result.boundary.check(recommendation.settings, risk=risk)
+        return ("" if verdict.safe else f"Beware: today these are not called safe. {verdict.reason} ") + (
             "An earlier release made this sweep, and chose by the training loss after a burst, which favours large "
             "batches and overfitting. Sweep again to compare settings with your own on held-out data."
         )

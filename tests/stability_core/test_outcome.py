@@ -60,6 +60,11 @@ def test_a_trained_model_that_loses_its_lead_has_exploded_though_it_beats_a_cons
     assert label(trace([0.02, *[0.1] * 99])) is Outcome.STABLE
 
 
+def test_a_loss_that_runs_away_below_zero_has_exploded_and_a_likelihood_that_turns_negative_has_not():
+    assert label(Trace(losses=1 - np.geomspace(1, 1e30, 100))) is Outcome.EXPLODED
+    assert label(trace(np.linspace(2.3, -900, 100))) is Outcome.STABLE
+
+
 def test_from_losses_alone_a_late_blow_up_is_not_stable():
     assert label(Trace(losses=np.array([2.3, *[0.05] * 179, *[4.6] * 20]))) is not Outcome.STABLE
 

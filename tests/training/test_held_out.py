@@ -1,5 +1,8 @@
 """Keras workloads whose learning is faint or that start trained, and the data on which settings are compared."""
 
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ from stability.comparison import CHECKPOINTS
 from sweeps.summary import recommendation_values
 from sweeps.tasks import Burst, Phase
 from tests.reporting.samples import records_of
-from tests.support import profile_of, run_burst, runner_for, sweep_in_process
+from tests.support import command_environment, profile_of, run_burst, runner_for, sweep_in_process
 from tests.training.plain import confirmation, trainer_for
 
 QUICK = {"bursts": 64, "confirm_seeds": 1, "jit": "graph", "space": {"batch_size": 32, "clip": "off"}}
@@ -134,3 +137,26 @@ def test_a_rate_of_0_is_not_the_users_rate():
         return network(6, "mse", rate=0.0), noisy()[1]
 
     assert profile_of(runner_for(build, jit="graph")).assumed == ("learning_rate",)
+
+
+AUTOLOGGED = """
+import mlflow
+from stability import label
+from sweeps.tasks import Phase
+from tests.support import run_burst, runner_for
+from tests.workloads import forms
+
+def build():
+    mlflow.autolog()
+    return forms.sequential()
+
+print(label(run_burst(runner_for(build), learning_rate=0.03, phase=Phase.CONFIRM)))
+"""
+
+
+def test_a_workload_that_turns_on_autologging_is_confirmed_and_logs_nothing(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", AUTOLOGGED], cwd=tmp_path, env=command_environment(), capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout.strip()) == (0, "stable"), done.stderr
+    assert list(tmp_path.iterdir()) == []
