@@ -3,14 +3,14 @@
 import argparse
 import os
 
-from sweeps.environment import NO_CALLS_HOME, ONE_THREAD, keras_home, use_threads
+from sweeps.system.environment import NO_CALLS_HOME, ONE_THREAD, lent_home, use_threads
 
 os.environ.update(NO_CALLS_HOME | ONE_THREAD, TF_CPP_MIN_LOG_LEVEL="2")
 use_threads(1)
 
 
 def main() -> None:
-    with keras_home():  # these load TensorFlow, which must see the variables above
+    with lent_home():  # these load TensorFlow, which must see the variables above
         from benchmarks import accuracy, references
         from benchmarks.tables import PARTS
         from benchmarks.workloads import WORKLOADS

@@ -16,10 +16,10 @@ from benchmarks.store import measured
 from benchmarks.workloads import Workload
 from stability import Boundary, Observation, Outcome, Settings
 from stability.observation import reconcile
-from sweeps import sweep
-from sweeps.ledger import Ledger
-from sweeps.pool import InProcessPool
-from sweeps.session import Session
+from sweeps.engine.stages import conduct
+from sweeps.folder import Ledger
+from sweeps.project.recorded import record_job
+from sweeps.workers.pool import InProcessPool
 
 SEEDS = range(5)
 BUDGETS = (128, 256)
@@ -52,8 +52,8 @@ def our_bursts(workload: Workload, seed: int) -> list[Observation]:
     def run() -> list[dict[str, Any]]:
         job = workload.job(bursts=max(BUDGETS), seed=seed, confirm_seeds=0)
         with tempfile.TemporaryDirectory() as folder, Ledger(Path(folder), create=True) as ledger:
-            sweep.record_job(ledger, job)
-            sweep.conduct(Session(job.config, ledger, InProcessPool(lab_of(workload).runner)), job.name, Path(folder))
+            record_job(ledger, job)
+            conduct(job.config, ledger, InProcessPool(lab_of(workload).runner))
             return [asdict(record.observation) for record in ledger.records()]
 
     return observations_in(measured(f"{workload.name}-ours-{seed}", run))

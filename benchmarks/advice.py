@@ -33,12 +33,20 @@ TOLERANCE = 0.02
 # A default sweep, with this process as its worker. It runs under this version and under the release.
 SWEEP = """
 import json, sys, dataclasses, pathlib
-from sweeps import sweep
-from sweeps.config import load_job
-from sweeps.ledger import Ledger
-from sweeps.pool import InProcessPool
-from sweeps.runner import Runner
-from sweeps.session import Session
+if sys.argv[3] == "ours":
+    from sweeps.engine.stages import conduct
+    from sweeps.folder import Ledger
+    from sweeps.project.job import load_job
+    from sweeps.project.recorded import record_job
+    from sweeps.workers.pool import InProcessPool, Runner
+else:
+    from sweeps import sweep
+    from sweeps.config import load_job
+    from sweeps.ledger import Ledger
+    from sweeps.pool import InProcessPool, Runner
+    from sweeps.session import Session
+    from sweeps.stored import record_job
+    conduct = lambda *parts: sweep.conduct(Session(*parts), job.name, folder)
 
 job, folder, examples = load_job(sys.argv[1], {"jit": "xla"}), pathlib.Path(sys.argv[2]), []
 
@@ -49,8 +57,8 @@ class Counting(InProcessPool):
         return replies
 
 with Ledger(folder, create=True) as ledger:
-    sweep.record_job(ledger, job)
-    result = sweep.conduct(Session(job.config, ledger, Counting(Runner(job))), job.name, folder)
+    record_job(ledger, job)
+    result = conduct(job.config, ledger, Counting(Runner(job)))
 chosen = result.recommend()
 print(json.dumps({
     "settings": chosen and dataclasses.asdict(chosen.settings),
@@ -70,7 +78,7 @@ def swept(name: str, version: str) -> dict[str, Any]:
                 archive = subprocess.check_output(["git", "archive", version, "stability", "sweeps"], cwd=ROOT)
                 with tarfile.open(fileobj=io.BytesIO(archive)) as files:
                     files.extractall(code)
-            command = [sys.executable, "-c", SWEEP, f"benchmarks.splits:{name}", folder]
+            command = [sys.executable, "-c", SWEEP, f"benchmarks.splits:{name}", folder, version]
             environment = os.environ | {"PYTHONPATH": os.pathsep.join([code, str(ROOT)])}
             return json.loads(subprocess.check_output(command, cwd=code, env=environment).splitlines()[-1])
 

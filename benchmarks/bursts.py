@@ -59,7 +59,7 @@ def burst_stages(workload: Workload) -> dict[str, float]:
             "order of rows": (trainer.built.source, "runs"),
             "restart, probes, loop and check in one call": (trainer.one_call, "train"),
             "restart": (trainer, "restart"),
-            "set the rate": (trainer.rate, "set"),
+            "set the settings": (trainer.binders, "set"),
             "loop": (trainer.loop, "train"),
             "probes": (trainer.observer, "measure"),
             "check the variables": (trainer.observer, "trace"),
@@ -74,7 +74,7 @@ def burst_stages(workload: Workload) -> dict[str, float]:
                 watch.spent.clear()
                 watch.timed("label and the rest", lab.observe)(SETTINGS, seed)
                 watch.spent["whole burst"] = sum(watch.spent.values())
-                watch.timed("our loop alone", loop_alone)(runs, mode=workload.mode, clip=None)
+                watch.timed("our loop alone", loop_alone)(runs, mode=workload.mode, clipped=False)
                 watch.timed("bare loop", bare)(seed)
                 rounds.append(dict(watch.spent))
         return {name: statistics.median(taken[name] for taken in rounds[1:]) for name in rounds[-1]}

@@ -17,7 +17,7 @@ import psutil
 from benchmarks import store
 from benchmarks.store import measured
 from benchmarks.workloads import WORKLOADS
-from sweeps.environment import child_environment
+from sweeps.system.environment import child_environment
 
 ROOT = Path(__file__).parent.parent
 STABILITY = [sys.executable, "-m", "sweeps"]

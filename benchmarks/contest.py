@@ -13,7 +13,7 @@ from benchmarks.lab import Lab
 from benchmarks.store import measured
 from benchmarks.workloads import STEPS, Workload
 from stability import Observation, Settings
-from sweeps.folders import slug
+from sweeps.folder import slug
 
 # Each slice's edge, by the way in which a peer is read and by bursts.
 Edges = dict[str, dict[int, list[float]]]
@@ -87,12 +87,12 @@ def _test_rates(workload: Workload) -> list[float]:
 def _range_test(lab: Lab, settings: Settings, seed: int) -> list[float]:
     """The loss of each step while the rate rises across the whole range."""
     trainer, mode, losses = lab.trainer, lab.workload.mode, []
-    trainer.restart(seed, settings.init_scale)
+    trainer.start(settings, seed, 0)
     runs = trainer.built.source.runs(settings.batch_size, STEPS, seed, pad=mode == "xla")
     single_steps = (replace(run, start=step, stop=step + 1) for run in runs for step in range(run.start, run.stop))
     for rate, run in zip(_test_rates(lab.workload), single_steps, strict=False):
-        trainer.rate.set(rate, 0)  # no warm-up: the test replaces the schedule
-        losses.append(float(trainer.loop.train([run], mode=mode, clip=settings.clip)[0, 0]))
+        trainer.binders.set(replace(settings, learning_rate=rate), 0)  # no warm-up: the test replaces the schedule
+        losses.append(float(trainer.loop.train([run], mode=mode, clipped=settings.clip is not None)[0, 0]))
         if not math.isfinite(losses[-1]):
             break
     return losses

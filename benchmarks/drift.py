@@ -1,16 +1,20 @@
 """How far the edge moves at ten times the steps: by brute force, and as `drift_runs` measures it."""
 
 import itertools
+import tempfile
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.accuracy import lab_of, our_boundary
+from benchmarks.accuracy import lab_of
 from benchmarks.references import Scan
 from benchmarks.safety import BURSTS, FIRST_SEED
 from benchmarks.store import measured
 from benchmarks.workloads import STEPS, Workload
-from stability import Outcome, drift
-from sweeps.plan import CONFIRM_FACTOR
+from sweeps.engine.stages import conduct
+from sweeps.folder import Ledger
+from sweeps.project.recorded import record_job
+from sweeps.tasks import CONFIRM_FACTOR
+from sweeps.workers.pool import InProcessPool
 
 SEEDS = range(3)
 RUNS = 12
@@ -28,12 +32,10 @@ def factors(workload: Workload) -> dict[str, Any]:
         long = scan.around(scan.between(short * REACH[0], short * REACH[1], WIDE), FINE).edge
         ours = []
         for seed in SEEDS:
-            boundary, runs = our_boundary(workload, seed, BURSTS), []
-            while len(runs) < RUNS:
-                for settings in drift.next_settings(boundary, own, runs, drift.ROUND):
-                    failed = lab.observe(settings, next(seeds), steps).outcome is not Outcome.STABLE
-                    runs.append(drift.LongRun(learning_rate=settings.learning_rate, failed=failed))
-            found = drift.Drift.fit(boundary, own, runs, steps=steps)
+            job = workload.job(bursts=BURSTS, seed=seed, confirm_seeds=0, drift_runs=RUNS)
+            with tempfile.TemporaryDirectory() as folder, Ledger(folder, create=True) as ledger:
+                record_job(ledger, job)
+                found = conduct(job.config, ledger, InProcessPool(lab.runner)).drift
             ours.append([found.factor, found.low, found.high])
         return {"brute force": long and long / short, "ours": ours}
 

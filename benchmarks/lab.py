@@ -10,9 +10,8 @@ import tensorflow as tf
 
 from benchmarks.workloads import STEPS, Workload
 from stability import Observation, Settings
-from sweeps.runner import Runner
-from sweeps.session import raise_failure
-from sweeps.tasks import Burst, Phase
+from sweeps.tasks import Burst, Phase, raise_failure
+from sweeps.workers.runner import Runner
 
 JUDGED_ROWS = 1024
 
@@ -42,10 +41,9 @@ class Lab:
     def loss_share(self, settings: Settings, seed: int, steps: int = STEPS) -> float:
         """Train with the compiled loop, and return the final loss over a constant output's (infinite for NaN)."""
         trainer, mode = self.trainer, self.workload.mode
-        trainer.restart(seed, settings.init_scale)
-        trainer.rate.set(settings.learning_rate, steps)
+        trainer.start(settings, seed, steps)
         runs = trainer.built.source.runs(settings.batch_size, steps, seed, pad=mode == "xla")
-        if not np.isfinite(trainer.loop.train(runs, mode=mode, clip=settings.clip)).all():
+        if not np.isfinite(trainer.loop.train(runs, mode=mode, clipped=settings.clip is not None)).all():
             return math.inf
         return self._share(self._final_loss())
 

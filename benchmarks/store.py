@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sweeps.folders import write_whole
+from sweeps.folder import write_whole
 
 FOLDER = Path(os.environ.get("BENCHMARK_RESULTS", "benchmark-results"))
 

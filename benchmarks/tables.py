@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks import accuracy, advice, bursts, commands, contest, drift, references, safety, splits
 from benchmarks.workloads import WORKLOADS, Workload
 from stability import Settings
-from stability.space import show
+from stability.settings import show
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stability import Axis, Space
-from sweeps.config import Job, load_job
+from sweeps.project.job import Job, load_job
 from sweeps.tasks import Mode
 
 MODELS = Path(__file__).with_name("models.py")

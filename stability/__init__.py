@@ -4,7 +4,8 @@ from stability.boundary import Boundary, Verdict
 from stability.observation import Observation
 from stability.outcome import Outcome, Trace, label
 from stability.recommendation import Recommendation
-from stability.space import Axis, Settings, Space
+from stability.settings import Settings
+from stability.space import Axis, Space
 
 __all__ = [
     "Axis",

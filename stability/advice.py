@@ -24,7 +24,8 @@ from stability.recommendation import (
     rate_ceiling,
     slices_to_try,
 )
-from stability.space import ROUNDING, SETTING_NAMES, Settings, round_down
+from stability.settings import SETTING_NAMES, Settings, round_down
+from stability.space import ROUNDING
 
 # Settings learn well enough to be preferred for changing little if a burst gains this share of what the best one does.
 GOOD_SHARE = 0.5

@@ -1,23 +1,25 @@
 """The fitted stability boundary, and the answer to "are these settings safe?"."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from stability import pockets
+from stability import weak_spots
 from stability.calibration import Calibration
 from stability.ceiling import Ceiling
-from stability.edge import FLOOR, POCKET, TRENDS, Basis, Posterior, link
+from stability.edge import FLOOR, TRENDS, WEAK_SPOT, Basis, Posterior, link
 from stability.evidence import PLAIN_REASONS, Evidence
 from stability.exclusion import Exclusion, failing_batch_sizes
 from stability.inference import EdgeFitter
+from stability.loss_model import LossModel
 from stability.observation import Observation
 from stability.outcome import Outcome
-from stability.progress import Progress
-from stability.space import ROUNDING, Floats, Settings, Space, show
+from stability.settings import SETTINGS, Settings, show
+from stability.space import ROUNDING, Floats, Space
+from stability.stored import Stored
 
 DEFAULT_RISK = 0.05
 # Settings are safe when their risk is under the limit with this posterior confidence.
@@ -63,14 +65,14 @@ class Verdict:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Boundary:
+class Boundary(Stored):
     """The chance that a burst diverges, anywhere in a swept space."""
 
     posterior: Posterior
     bursts: int
     diverged: int
     highest_survivor: float | None  # nothing above this rate is safe, whatever the fit says
-    progress: Progress | None = None
+    progress: LossModel | None = None
     calibration: Calibration | None = None
     exclusions: tuple[Exclusion, ...] = ()
     measured: Space | None = None  # the part of the space in which bursts ran, which only stored fits have
@@ -105,7 +107,7 @@ class Boundary:
             bursts=len(used),
             diverged=int(diverged.sum()),
             highest_survivor=max(survived, default=None),
-            progress=Progress.fit(space, used, risks, posterior.weights.mean(axis=0) if both_sides else None),
+            progress=LossModel.fit(space, used, risks, posterior.weights.mean(axis=0) if both_sides else None),
             calibration=calibration,
             exclusions=tuple(excluded[size] for size in sorted(excluded)),
         ).with_evidence(observations)
@@ -260,8 +262,8 @@ class Boundary:
             return None
         if np.quantile(np.exp(shapes[:, FLOOR]), CONFIDENCE) > DEFAULT_RISK:
             where = "in all of the space"
-        elif np.mean(shapes[:, POCKET].any(axis=1)) > 0.5:
-            where = f"with {pockets.likeliest(shapes[:, POCKET], self.space)}"
+        elif np.mean(shapes[:, WEAK_SPOT].any(axis=1)) > 0.5:
+            where = f"with {weak_spots.likeliest(shapes[:, WEAK_SPOT], self.space)}"
         else:
             return None
         return f"Some bursts failed far below the edge, probably {where}. A lower rate does not cure that."
@@ -274,42 +276,25 @@ class Boundary:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values from which `from_dict` gives the same answers, bit for bit."""
-        return {
-            "space": asdict(self.space),
-            "measured": asdict(self.measured) if self.measured else None,
-            "evidence": self.evidence.to_dict() if self.evidence else None,
-            "ceilings": [asdict(ceiling) for ceiling in self.ceilings],
-            "bursts": self.bursts,
-            "diverged": self.diverged,
-            "highest_survivor": self.highest_survivor,
-            "exclusions": [asdict(exclusion) for exclusion in self.exclusions],
-            "calibration": asdict(self.calibration) if self.calibration else None,
-            "progress": self.progress.to_dict() if self.progress else None,
-            "weights": self.posterior.weights.tolist(),
-            "shapes": self.posterior.shapes.tolist(),
-        }
+        own = {name: getattr(self, name) for name in ("evidence", "progress")}
+        stored = asdict(replace(self, evidence=None, progress=None))
+        fit: dict[str, Any] = stored.pop("posterior")
+        fit |= {name: fit[name].tolist() for name in ("weights", "shapes")}
+        return fit | stored | {name: part and part.to_dict() for name, part in own.items()}
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Boundary":
-        space = Space.from_dict(stored["space"])
-        weights, shapes = np.array(stored["weights"], dtype=float), np.array(stored["shapes"], dtype=float)
-        columns = Basis(space)([space.at([0.5] * 4)]).shape[1]
-        if weights.shape != (len(shapes), columns) or shapes.shape[1:] != (POCKET.stop,):
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        rest = dict(stored)
+        space = Space.from_dict(rest.pop("space"))
+        weights, shapes = (np.array(rest.pop(name), dtype=float) for name in ("weights", "shapes"))
+        columns = Basis(space)([space.at([0.5] * len(SETTINGS))]).shape[1]
+        if weights.shape != (len(shapes), columns) or shapes.shape[1:] != (WEAK_SPOT.stop,):
             raise ValueError("The stored posterior does not fit the stored space.")
         if not (np.isfinite(weights).all() and np.isfinite(shapes).all()):
             raise ValueError("The stored posterior holds numbers that are not finite.")
-        return cls(
-            posterior=Posterior(space=space, weights=weights, shapes=shapes),
-            measured=Space.from_dict(stored["measured"]) if stored.get("measured") else None,
-            evidence=Evidence.from_dict(space, stored["evidence"]) if stored.get("evidence") else None,
-            ceilings=tuple(Ceiling.from_dict(ceiling) for ceiling in stored.get("ceilings", ())),
-            bursts=stored["bursts"],
-            diverged=stored["diverged"],
-            highest_survivor=stored["highest_survivor"],
-            progress=Progress.from_dict(space, stored["progress"]) if stored["progress"] else None,
-            calibration=Calibration.from_dict(stored["calibration"]) if stored["calibration"] else None,
-            exclusions=tuple(Exclusion(**exclusion) for exclusion in stored["exclusions"]),
-        )
+        rest["evidence"] = rest.get("evidence") and Evidence.from_dict(space, rest["evidence"])
+        rest["progress"] = rest["progress"] and LossModel.from_dict(space, rest["progress"])
+        return super().from_dict(rest | {"posterior": Posterior(space=space, weights=weights, shapes=shapes)})
 
 
 def _mean_risks(posterior: Posterior, settings: Sequence[Settings]) -> Floats:

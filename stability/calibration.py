@@ -2,11 +2,11 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from stability.space import Floats
+from stability.stored import Stored
 
 # The first bin is the one that "safe" rests on, so it ends at the default risk.
 BIN_EDGES = (0.0, 0.05, 0.25, 0.5, 0.75, 0.95, 1.0 + 1e-9)
@@ -24,7 +24,7 @@ class RiskBin:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calibration:
+class Calibration(Stored):
     """Cross-validated scores. `base_brier` is what always predicting the overall share would score."""
 
     brier: float
@@ -46,8 +46,3 @@ class Calibration:
         ]
         brier = float(np.mean(np.square(risks - diverged)))
         return cls(brier=brier, base_brier=float(np.var(diverged)), bins=tuple(bins))
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Calibration":
-        bins = tuple(RiskBin(**risk_bin) for risk_bin in stored["bins"])
-        return cls(brier=stored["brier"], base_brier=stored["base_brier"], bins=bins)

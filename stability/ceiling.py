@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from stability.evidence import BATCH, NEARBY, points_of
-from stability.space import Floats, Settings
+from stability.settings import Settings
+from stability.space import Floats
+from stability.stored import Stored
 
 # A failure shows only that the longer runs' edge lies near or below its rate, so safe ends at this share of that.
 STEP_BACK = 0.5
@@ -16,7 +17,7 @@ JUST_UNDER = 0.999
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ceiling:
+class Ceiling(Stored):
     """In every slice, only rates under `share` of the bursts' limit stay safe. A share of 0 leaves none."""
 
     reason: str
@@ -37,12 +38,6 @@ class Ceiling:
                 if same_slice(settings, proven) and proven.learning_rate > caps[index][0]:
                     caps[index] = (proven.learning_rate, caps[index][1])
         return caps
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Ceiling":
-        failed = stored["failed"] and Settings(**stored["failed"])
-        typed: dict[str, Any] = {"failed": failed, "proven": tuple(Settings(**one) for one in stored["proven"])}
-        return cls(**stored | typed)
 
 
 def same_slice(one: Settings, other: Settings) -> bool:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
 from stability.outcome import LEARNED_GAIN
-from stability.space import Floats, Settings
+from stability.settings import Settings
+from stability.space import Floats
+from stability.stored import Stored
 
 # A run's loss is measured after these shares of its examples. They crowd early, where small data sets do best.
 CHECKPOINTS = (1 / 64, 1 / 32, 1 / 16, 3 / 32, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8, 1)
@@ -51,7 +52,7 @@ class TrialRun:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class Comparison(Stored):
     """The runs made to answer one question, in which the settings in `pinned` were fixed."""
 
     pinned: dict[str, float | None]
@@ -97,14 +98,6 @@ class Comparison:
             return False
         best, last = np.array([(b.best - a.best, b.last - a.last) for a, b in pairs]).T
         return _clearly_positive(best) and not _clearly_positive(-last)
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Comparison":
-        runs = tuple(
-            TrialRun(**run | {"settings": Settings(**run["settings"]), "losses": tuple(run["losses"])})
-            for run in stored["runs"]
-        )
-        return cls(pinned=stored["pinned"], examples=stored["examples"], held_out=stored["held_out"], runs=runs)
 
 
 def checkpoint_steps(steps: int) -> list[int]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
 
 from stability.exclusion import Exclusion
+from stability.stored import Stored
 
 # A finding keeps this many rows, which is plenty to find a cause by; its message counts them all.
 KEPT_ROWS = 1000
@@ -67,7 +67,7 @@ class Finding:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Diagnosis:
+class Diagnosis(Stored):
     """What the checks found, how much they saw, and the batch sizes that they rule out."""
 
     findings: tuple[Finding, ...] = ()
@@ -77,12 +77,6 @@ class Diagnosis:
     @property
     def curable(self) -> bool:
         return all(finding.curable for finding in self.findings)
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Diagnosis":
-        findings = tuple(Finding(**{**finding, "rows": tuple(finding["rows"])}) for finding in stored["findings"])
-        exclusions = tuple(Exclusion(**exclusion) for exclusion in stored["exclusions"])
-        return cls(findings=findings, coverage=stored["coverage"], exclusions=exclusions)
 
 
 def kept_rows(rows: Iterable[int]) -> tuple[int, ...]:

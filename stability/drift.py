@@ -3,14 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from scipy.special import softmax
 
 from stability.boundary import BAND, Boundary
 from stability.edge import SURVIVAL, link
-from stability.space import ROUNDING, Floats, Settings
+from stability.settings import Settings
+from stability.space import ROUNDING, Floats
+from stability.stored import Stored
 
 # The log of the factor is probably small, but may be large: a mixture of normals, as (weight, standard deviation).
 PRIOR = ((0.85, 0.7), (0.15, 3.5))
@@ -28,7 +29,7 @@ class LongRun:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Drift:
+class Drift(Stored):
     """The edge of runs of `steps` over that of bursts, with its 90% interval, in the slice of `settings`."""
 
     settings: Settings
@@ -66,11 +67,6 @@ class Drift:
     def rules_out(self, rate: float, limit: float) -> bool:
         """Whether long runs cannot be trusted at `rate`, in a slice where bursts are safe up to `limit`."""
         return self.safe_share < 1 and rate >= limit * self.safe_share * (1 - ROUNDING)
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Drift":
-        typed: dict[str, Any] = {"settings": Settings(**stored["settings"])}
-        return cls(**stored | typed)
 
     def __str__(self) -> str:
         if self.factor is None:

@@ -3,7 +3,7 @@
     P(diverge) = floor + (1 - floor - SURVIVAL) * link((log rate - g(slice)) / width(slice))
 
 A slice is a batch size, an init scale and a clip. g is a linear trend in their logs plus smooth terms,
-and log width is linear in them. The floor holds failures that ignore the rate, everywhere or in a pocket.
+and log width is linear in them. The floor holds failures that ignore the rate, everywhere or in a weak spot.
 """
 
 import itertools
@@ -14,8 +14,9 @@ from functools import cache, cached_property
 import numpy as np
 from scipy.special import ndtr
 
-from stability import pockets
-from stability.space import Floats, Settings, Space
+from stability import weak_spots
+from stability.settings import Settings
+from stability.space import Floats, Space
 
 # The link is a mixture of two normal distribution functions, as (weight, scale). That keeps the fit's
 # integrals in closed form, and the wide one makes failures well below the edge less surprising.
@@ -29,9 +30,9 @@ MAX_JOINT_ORDER = 4
 TRENDS = 4
 
 # A shape is a row of what the fit integrates over: log width; its slope along each setting; five sizes that only
-# the prior reads; the log floor; and a pocket.
+# the prior reads; the log floor; and a weak spot.
 WIDTH, WIDTH_SLOPES, FLOOR = 0, slice(1, 4), 9
-POCKET = slice(FLOOR + 1, FLOOR + 1 + pockets.COLUMNS)
+WEAK_SPOT = slice(FLOOR + 1, FLOOR + 1 + weak_spots.COLUMNS)
 MAX_FLOOR = 0.95
 
 
@@ -71,7 +72,7 @@ class Basis:
     @cached_property
     def spans(self) -> Floats:
         """The lengths of the axes of batch size, init scale and clip, in logs."""
-        return np.array([a.log_span for a in (self.space.batch_size, self.space.init_scale, self.space.clip)])
+        return np.array([axis.log_span for axis in self.space.slice_axes])
 
     @property
     def terms(self) -> Floats:
@@ -97,7 +98,7 @@ def widths_at(shapes: Floats, positions: Floats) -> Floats:
 
 def floors_at(shapes: Floats, positions: Floats) -> Floats:
     """The chance of failing at any rate, laid out as the widths."""
-    return np.minimum(np.exp(shapes[:, [FLOOR]]) + pockets.floors(shapes[:, POCKET], positions), MAX_FLOOR)
+    return np.minimum(np.exp(shapes[:, [FLOOR]]) + weak_spots.floors(shapes[:, WEAK_SPOT], positions), MAX_FLOOR)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from stability.observation import Observation
 from stability.outcome import Outcome
-from stability.space import Floats, Settings, Space, show
+from stability.settings import SETTING_NAMES, Settings, show
+from stability.space import Floats, Space
 
 # A point is the logs of the four settings. This stands for the log of "off", far above any threshold's.
 OFF = 100.0
@@ -157,7 +158,7 @@ class Evidence:
 
 
 def points_of(settings: Sequence[Settings]) -> Floats:
-    rows = [(s.learning_rate, s.batch_size, s.init_scale, s.clip or math.exp(OFF)) for s in settings]
+    rows = [[getattr(one, name) or math.exp(OFF) for name in SETTING_NAMES] for one in settings]
     return np.array([[round(math.log(value), STORED_DECIMALS) for value in row] for row in rows]).reshape(-1, 4)
 
 

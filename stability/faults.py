@@ -30,11 +30,6 @@ def label_fault(outside: Collection[float], *, lowest: float, classes: int) -> L
     return LabelFault.CLASS_COUNT if len(outside) > 1 and min(outside) > 0 else LabelFault.STRAY
 
 
-def sizes_leaving_one(rows: int) -> list[int]:
-    """The batch sizes above 1 at which an epoch of `rows` ends in a batch of one row."""
-    return sizes_leaving(rows, 1)
-
-
 def sizes_leaving(rows: int, last: int) -> list[int]:
     """The batch sizes at which an epoch of `rows` ends in a short batch of `last` rows.
 

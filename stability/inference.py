@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri, softmax
 
-from stability import pockets, prior
-from stability.edge import FLOOR, POCKET, TRENDS, WIDTH, Posterior
+from stability import prior, weak_spots
+from stability.edge import FLOOR, TRENDS, WEAK_SPOT, WIDTH, Posterior
 from stability.observation import Observation
 from stability.propagation import Problem
 from stability.space import Floats, Space
@@ -57,8 +57,8 @@ class EdgeFitter:
         self._random = np.random.default_rng(seed)
         self._prior = prior.Prior(space)
         self._mean, self._sd = prior.MEAN, prior.SD
-        self._pockets, self._pocket_prior = pockets.candidates(space)
-        self._pocket_belief = self._pocket_prior
+        self._spots, self._spot_prior = weak_spots.candidates(space)
+        self._spot_belief = self._spot_prior
         self._likely = prior.MEAN[None]
 
     def fit(self, observations: Sequence[Observation], effort: Effort = THOROUGH) -> Posterior:
@@ -72,22 +72,22 @@ class EdgeFitter:
             half = self._random.standard_normal((count // 2, len(prior.MEAN)))
             noise = np.vstack([half, -half])
             shapes = self._mean + self._sd * noise
-            proposal = self._pocket_proposal(problem)
+            proposal = self._spot_proposal(problem)
             chosen = self._random.permutation(_spread_over(proposal, count, self._random.random()))
-            shapes[:, POCKET] = self._pockets[chosen]
+            shapes[:, WEAK_SPOT] = self._spots[chosen]
             means, covariances, evidence = problem.solve(shapes)
             unusual = np.square((shapes - prior.MEAN) / prior.SD) - np.square(noise)
-            odds = np.log(self._pocket_prior[chosen] / proposal[chosen]) - unusual[:, prior.NORMAL].sum(axis=1) / 2
+            odds = np.log(self._spot_prior[chosen] / proposal[chosen]) - unusual[:, prior.NORMAL].sum(axis=1) / 2
             log_weights = np.nan_to_num(evidence + odds, nan=-1e30)
             self._adapt(shapes, log_weights, len(observations))
-            self._pocket_belief = np.bincount(chosen, softmax(log_weights), len(proposal)).astype(float)
+            self._spot_belief = np.bincount(chosen, softmax(log_weights), len(proposal)).astype(float)
 
         spaced = (np.arange(effort.draws) + 0.5) / effort.draws
         # Capping the weights (Ionides, 2008) keeps one lucky shape from deciding the bound.
         capped = np.minimum(softmax(log_weights), 1 / math.sqrt(final))
         picks = _spread_over(capped / capped.sum(), effort.draws, 0.5)
         if effort.rounds:
-            picks, (shapes, means, covariances) = self._offer_pockets(
+            picks, (shapes, means, covariances) = self._offer_spots(
                 problem, picks, (shapes, means, covariances), evidence
             )
         weights = self._draw(means, covariances, picks)
@@ -103,23 +103,23 @@ class EdgeFitter:
         return Posterior(
             space=self._space,
             weights=weights.round(STORED_DECIMALS),
-            shapes=shapes[picks, : POCKET.stop].round(STORED_DECIMALS),
+            shapes=shapes[picks, : WEAK_SPOT.stop].round(STORED_DECIMALS),
         )
 
-    def _offer_pockets(
+    def _offer_spots(
         self, problem: Problem, picks: Picks, fits: Sequence[Floats], evidence: Floats
     ) -> tuple[Picks, list[Floats]]:
-        """Let each draw trade its pocket for one from the prior (a Metropolis step). `fits` gains the new shapes.
+        """Let each draw trade its weak spot for one from the prior (a Metropolis step). `fits` gains the new shapes.
 
-        An unlikely pocket gets few shapes. One that is lucky in its other parts would leave a slice with no safe rate.
+        Without this, the few shapes that hold an unlikely weak spot could by luck leave a slice with no safe rate.
         """
-        offered = self._random.permutation(_spread_over(self._pocket_prior, len(picks), self._random.random()))
-        trading = np.flatnonzero((self._pockets[offered] != fits[0][picks, POCKET]).any(axis=1))
+        offered = self._random.permutation(_spread_over(self._spot_prior, len(picks), self._random.random()))
+        trading = np.flatnonzero((self._spots[offered] != fits[0][picks, WEAK_SPOT]).any(axis=1))
         if not len(trading):
             return picks, list(fits)
         pairs, which = np.unique(np.column_stack([picks, offered])[trading], axis=0, return_inverse=True)
         shapes = fits[0][pairs[:, 0]]
-        shapes[:, POCKET] = self._pockets[pairs[:, 1]]
+        shapes[:, WEAK_SPOT] = self._spots[pairs[:, 1]]
         means, covariances, other = problem.solve(shapes)
         accepted = other[which] - evidence[picks[trading]] > -self._random.exponential(size=len(trading))
         picks = picks.copy()
@@ -154,16 +154,16 @@ class EdgeFitter:
 
     def _usual_shape(self) -> Floats:
         shape = self._mean.copy()
-        shape[POCKET] = self._pockets[np.argmax(self._pocket_belief)]
+        shape[WEAK_SPOT] = self._spots[np.argmax(self._spot_belief)]
         return shape
 
-    def _pocket_proposal(self, problem: Problem) -> Floats:
+    def _spot_proposal(self, problem: Problem) -> Floats:
         """Half of it is what the last round believed, and half what the bursts suggest under the usual width."""
-        shapes = np.tile(self._mean, (len(self._pockets), 1))
+        shapes = np.tile(self._mean, (len(self._spots), 1))
         shapes[:, WIDTH] = min(self._mean[WIDTH], prior.MEAN[WIDTH])
-        shapes[:, FLOOR], shapes[:, POCKET] = prior.MEAN[FLOOR], self._pockets
-        suggested = softmax(np.log(self._pocket_prior) + problem.rough_evidence(shapes))
-        return np.asarray(0.45 * (self._pocket_belief + suggested) + 0.1 * self._pocket_prior)
+        shapes[:, FLOOR], shapes[:, WEAK_SPOT] = prior.MEAN[FLOOR], self._spots
+        suggested = softmax(np.log(self._spot_prior) + problem.rough_evidence(shapes))
+        return np.asarray(0.45 * (self._spot_belief + suggested) + 0.1 * self._spot_prior)
 
     def _adapt(self, shapes: Floats, log_weights: Floats, bursts: int) -> None:
         for power in 0.7 ** np.arange(40):

@@ -7,7 +7,7 @@ from stability.boundary import Boundary, Verdict
 from stability.ceiling import Ceiling, no_safer
 from stability.drift import Drift
 from stability.recommendation import MAX_FAILED_CONFIRMATIONS, Confirmation
-from stability.space import show
+from stability.settings import show
 
 # If at least this many long runs failed and none got through, nothing suggests that other settings would.
 MIN_FAILED_RUNS = 2

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stability.outcome import LEARNED_GAIN, MOVED_FAR, ROSE_CLEARLY, Outcome, Trace, above, gain, label, unlearned
-from stability.space import OFF_DISTANCE, Floats, Settings
+from stability.settings import Settings
+from stability.space import OFF_DISTANCE, Floats
 
 # The best rate of a slice is read from this many of the most similar bursts that learned.
 NEIGHBOURS = 8

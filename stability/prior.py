@@ -1,13 +1,12 @@
 """What an edge looks like before any burst has run: the prior of the shapes, and of the weights given a shape."""
 
-import itertools
 import math
 
 import numpy as np
 from scipy.special import expit
 
-from stability.edge import FLOOR, POCKET, WIDTH, WIDTH_SLOPES, Basis
-from stability.space import Floats, Settings, Space
+from stability.edge import FLOOR, WEAK_SPOT, WIDTH, WIDTH_SLOPES, Basis
+from stability.space import Floats, Space
 
 # Standard deviations, in natural logs of the rate: of the edge's level, and of its slope per log of a setting
 # (theory gives slopes between -2 and 1).
@@ -20,7 +19,7 @@ OFF_ORDER = 1.0
 
 # The parts of a shape that only the prior reads, as logs of sizes: all smooth terms, each setting's share of that,
 # the share of interactions, and that of "off".
-ROUGHNESS, CURVATURES, INTERACTION, OFF = 4, slice(5, 8), 8, POCKET.stop
+ROUGHNESS, CURVATURES, INTERACTION, OFF = 4, slice(5, 8), 8, WEAK_SPOT.stop
 # Two bends recur, and smooth terms alone would need many bursts to follow them. Each has a place, from 0 to 1 along
 # its setting, and a log slope. A clip below the usual gradient's size shortens every step, which lifts the edge.
 # Past some init scale the loss starts so sharply curved that the first steps blow up, unless they are clipped.
@@ -41,7 +40,7 @@ _NORMALS: list[tuple[int | slice, float, float]] = [
     (CURVATURES, 0.0, 0.6),
     (INTERACTION, math.log(0.7), 0.4),
     (FLOOR, math.log(0.0005), 1.7),
-    (POCKET, 0.0, 1.0),  # unused: a pocket is chosen from a list
+    (WEAK_SPOT, 0.0, 1.0),  # unused: a weak spot is chosen from a list
     (OFF, 0.0, 0.6),
     (CLIP_BEND, 0.5, 0.25),
     (CLIP_SLOPE, math.log(0.5), 1.0),
@@ -52,7 +51,7 @@ MEAN, SD = np.empty((2, INIT_SLOPE + 1))
 for _part, _mean, _sd in _NORMALS:
     MEAN[_part], SD[_part] = _mean, _sd
 # The parts that have independent normal priors.
-NORMAL = np.delete(np.arange(len(MEAN)), POCKET)
+NORMAL = np.delete(np.arange(len(MEAN)), WEAK_SPOT)
 
 
 class Prior:
@@ -61,11 +60,7 @@ class Prior:
     def __init__(self, space: Space) -> None:
         self.basis = basis = Basis(space)
         shares = np.linspace(0, 1, GRID_VALUES)
-        values = [dict.fromkeys(map(axis.at, shares)) for axis in (space.batch_size, space.init_scale, space.clip)]
-        grid = [
-            Settings(learning_rate=1.0, batch_size=int(size or 0), init_scale=scale or 1.0, clip=clip)
-            for size, scale, clip in itertools.product(*values)
-        ]
+        grid = space.slices(dict.fromkeys(map(axis.at, shares)) for axis in space.slice_axes)
         self._positions = space.slice_positions(grid)
         self._off = np.array([settings.clip is None for settings in grid])
         design, ridge = basis(grid), np.diag(np.square(GRID_ERROR / self.sizes(MEAN[None])[0]))

@@ -15,7 +15,8 @@ from stability.exclusion import failing_batch_sizes
 from stability.inference import QUICK, EdgeFitter
 from stability.observation import Observation
 from stability.outcome import Outcome
-from stability.space import Floats, Settings, Space
+from stability.settings import Settings
+from stability.space import Floats, Space
 
 # This share of bursts runs well below the edge. They show which safe settings learn best, and
 # whether some failures ignore the rate.

@@ -1,6 +1,5 @@
 """A recommendation and what its confirmation proves, and the safe settings whose bursts learn best."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +10,9 @@ from scipy.special import betaincinv
 from stability.boundary import CONFIDENCE, DEFAULT_RISK, Boundary, Verdict
 from stability.ceiling import STEP_BACK, no_safer
 from stability.drift import Drift
-from stability.space import ROUNDING, SETTING_NAMES, Floats, Settings, Space, round_down
+from stability.settings import SETTING_NAMES, SLICE_NAMES, Settings, round_down
+from stability.space import ROUNDING, Floats, Space
+from stability.stored import Stored
 
 # Longer runs fail at lower rates than bursts do, so a recommendation keeps to half of the safe limit.
 HEADROOM = 0.5
@@ -30,7 +31,7 @@ CAUTION = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Confirmation:
+class Confirmation(Stored):
     """Long runs of one settings on fresh seeds. `runs` counts those that ended, and `failures` those that diverged."""
 
     settings: Settings
@@ -66,11 +67,6 @@ class Confirmation:
         if self.failure_step is None:
             return "."
         return f", {'typically ' * (self.failures > 1)}at step {self.failure_step:,}."
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Confirmation":
-        typed: dict[str, Any] = {"settings": Settings(**stored["settings"])}
-        return cls(**stored | typed)
 
     @property
     def failure_bound(self) -> float:
@@ -159,14 +155,11 @@ def recommend(
 def slices_to_try(space: Space, own: Settings, pinned: Mapping[str, float | None]) -> list[Settings]:
     """A grid of slices, at the lowest rate, that holds the user's own values and keeps the pinned ones."""
     options: list[list[Any]] = []
-    for name in SETTING_NAMES[1:]:
+    for name in SLICE_NAMES:
         axis, own_value = getattr(space, name), getattr(own, name)
         kept = [own_value] if axis.nearest(own_value) == own_value else []
         options.append([pinned[name]] if name in pinned else list(dict.fromkeys([*kept, *axis.grid(7)])))
-    return [
-        Settings(learning_rate=space.learning_rate.low, **dict(zip(SETTING_NAMES[1:], values, strict=True)))
-        for values in itertools.product(*options)
-    ]
+    return space.slices(options)
 
 
 def ladder(highest: float) -> list[float]:

@@ -1,17 +1,22 @@
-"""The four settings, and the values that a sweep gives them."""
+"""The values that a sweep gives the settings."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-ClipMode = Literal["global_norm", "norm", "value"]
+from stability.settings import SETTING_NAMES, SLICE_NAMES, ClipMode, Settings, round_down, show
+from stability.stored import Stored
 
-SETTING_NAMES = ("learning_rate", "batch_size", "init_scale", "clip")
+# MLflow models that the first release logged import the settings from here.
+__all__ = ["SETTING_NAMES", "Axis", "ClipMode", "Floats", "Settings", "Space", "round_down", "show"]
+
+Floats = NDArray[np.float64]
+
 # "Off" acts like a threshold that is never reached, so it lies this far (in logs) above the largest one.
 OFF_DISTANCE = 1.0
 # A quarter of the bursts run unclipped: most users train that way, so that slice must be known well.
@@ -23,33 +28,7 @@ ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """One choice of the four settings. A `clip` of None means that clipping is off."""
-
-    learning_rate: float
-    batch_size: int
-    init_scale: float = 1.0
-    clip: float | None = None
-
-    def __str__(self) -> str:
-        return ", ".join(f"{name} {show(getattr(self, name))}" for name in SETTING_NAMES)
-
-
-def show(value: float | None) -> str:
-    """A setting as a person would type it."""
-    if value is None:
-        return "off"
-    return str(value) if isinstance(value, int) else f"{value:.3g}"
-
-
-def round_down(value: float) -> float:
-    """The largest number of two significant digits that is at most `value`."""
-    unit = 10.0 ** (math.floor(math.log10(value)) - 1)
-    return float(f"{math.floor(value / unit + 1e-9) * unit:.2g}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Axis:
+class Axis(Stored):
     """The values of one setting: listed `points`, or everything between two of them, and perhaps "off"."""
 
     points: tuple[float, ...]
@@ -137,19 +116,24 @@ class Axis:
             return f"{show(self.low)} to {show(self.high)}" + (", or off" if self.off else "")
         return ", ".join(show(value) for value in self.grid())
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Axis":
-        return cls(points=tuple(stored["points"]), continuous=stored["continuous"], off=stored["off"])
-
 
 @dataclass(frozen=True, kw_only=True)
-class Space:
+class Space(Stored):
     """What a sweep covers. Nothing outside it is ever called safe."""
 
     learning_rate: Axis
     batch_size: Axis
     init_scale: Axis
     clip: Axis
+
+    @property
+    def slice_axes(self) -> list[Axis]:
+        return [getattr(self, name) for name in SLICE_NAMES]
+
+    def slices(self, values: Iterable[Iterable[float | None]]) -> list[Settings]:
+        """At the lowest rate, every combination of these values, which come in the order of SLICE_NAMES."""
+        rows: Iterable[Any] = itertools.product(*values)
+        return [Settings(learning_rate=self.learning_rate.low, **dict(zip(SLICE_NAMES, r, strict=True))) for r in rows]
 
     def outside(self, settings: Settings) -> list[str]:
         """The names of the settings that lie outside what is swept."""
@@ -166,9 +150,5 @@ class Space:
 
     def slice_positions(self, settings: Sequence[Settings]) -> Floats:
         """One row per settings: where its batch size, init scale and clip lie between 0 and 1."""
-        columns = [getattr(self, n).position(getattr(s, n) for s in settings) for n in SETTING_NAMES[1:]]
+        columns = [getattr(self, n).position(getattr(s, n) for s in settings) for n in SLICE_NAMES]
         return np.stack(columns, axis=1)
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Space":
-        return cls(**{name: Axis.from_dict(stored[name]) for name in SETTING_NAMES})

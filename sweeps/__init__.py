@@ -5,9 +5,8 @@ result.recommend()
 result.check(learning_rate=0.01)
 """
 
-from sweeps.api import load, resume, run
-from sweeps.applying import apply
+from sweeps.api import apply, load, resume, run
 from sweeps.errors import IncurableError, InputError, SweepError
-from sweeps.result import Result
+from sweeps.report.result import Result
 
 __all__ = ["IncurableError", "InputError", "Result", "SweepError", "apply", "load", "resume", "run"]

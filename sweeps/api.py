@@ -1,18 +1,26 @@
 """The Python entry points. Heavy libraries load only when a call needs them."""
 
 import functools
+import logging
 import os
 from typing import TYPE_CHECKING, Any
 
+from stability import Recommendation, Settings
 from stability.boundary import DEFAULT_RISK
-from sweeps.answering import answering_folder, open_sweep
-from sweeps.folders import Location, find_folder
-from sweeps.result import Result
-from sweeps.workload import refuse_during_import
+from stability.settings import ClipMode
+from sweeps.answer.paste import schedule_note
+from sweeps.errors import InputError
+from sweeps.folder import Location, SweepFolder
+from sweeps.jobs.finding import answering_folder, find_folder, open_sweep
+from sweeps.project.workload import refuse_during_import
+from sweeps.report.result import Result
+from sweeps.tasks import CLIP_ATTRIBUTES
 
 if TYPE_CHECKING:
-    from sweeps.config.target import Target
-    from sweeps.sweep import OpenPool
+    from sweeps.engine.driver import OpenPool
+    from sweeps.project.job import Target
+
+_log = logging.getLogger(__name__)
 
 
 def run(
@@ -25,13 +33,13 @@ def run(
     MLflow being down, go to the logger `sweeps`.
     """
     refuse_during_import("`sweeps.run`")
-    from sweeps import sweep
-    from sweeps.config import load_job
-    from sweeps.progress_bar import progress_bar
+    from sweeps.engine import driver
+    from sweeps.project.job import load_job
+    from sweeps.report.progress_bar import progress_bar
 
     job = load_job(target, config)
     with progress_bar(shown=progress) as watcher:
-        return sweep.start(job, out=out, watcher=watcher, open_pool=_pool_at(address))
+        return driver.start(job, out=out, watcher=watcher, open_pool=_pool_at(address))
 
 
 def resume(
@@ -46,9 +54,9 @@ def resume(
 ) -> Result:
     """Carry a sweep on, by its folder, MLflow run id or job id. `bursts` and `drift_runs` are new totals."""
     refuse_during_import("`sweeps.resume`")
-    from sweeps import status
-    from sweeps import sweep as sweeping
-    from sweeps.progress_bar import progress_bar
+    from sweeps.engine import driver
+    from sweeps.jobs import status
+    from sweeps.report.progress_bar import progress_bar
 
     folder = find_folder(sweep, failed_too=True, refresh=False)
     status.make_ready_to_drive(folder)
@@ -59,7 +67,7 @@ def resume(
         "drift_runs": drift_runs,
     }
     with progress_bar(shown=progress) as watcher:
-        return sweeping.resume(folder, changes=changes, watcher=watcher, open_pool=_pool_at(address))
+        return driver.resume(folder, changes=changes, watcher=watcher, open_pool=_pool_at(address))
 
 
 def load(sweep: Location | None = None) -> Result:
@@ -77,13 +85,65 @@ def confirm(sweep: Location | None = None, *, risk: float = DEFAULT_RISK, **pinn
     recommendation = result.recommend(risk=risk, **pinned)
     if recommendation is None or recommendation.confirmed:
         return result
-    from sweeps import status
-    from sweeps import sweep as sweeping
-    from sweeps.progress_bar import progress_bar
+    from sweeps.engine import driver
+    from sweeps.jobs import status
+    from sweeps.report.progress_bar import progress_bar
 
-    status.make_ready_to_drive(result.folder)
+    status.make_ready_to_drive(SweepFolder(result.folder))
     with progress_bar() as watcher:
-        return sweeping.confirm(result.folder, risk=risk, pinned=pinned, watcher=watcher, open_pool=_pool_at(None))
+        return driver.confirm(result.folder, risk=risk, pinned=pinned, watcher=watcher, open_pool=_pool_at(None))
+
+
+def apply(
+    model: Any,
+    sweep: Result | Location | None = None,
+    *,
+    settings: Recommendation | Settings | None = None,
+    example: Any = None,
+    clip_mode: ClipMode | None = None,
+) -> Settings:
+    """Give a freshly built, compiled model the recommended rate (or schedule peak), clipping and init scale.
+
+    Returns the settings; pass their `batch_size` to `fit`. `settings` replaces the sweep's recommendation.
+    A model that has no weights yet needs `example`, a batch of its inputs. With `settings` and `clip_mode` no sweep
+    is read. The logger `sweeps` warns if the model or its files are not those that were swept.
+    """
+    from sweeps.training.binders import Reach, apply_settings
+    from sweeps.training.trainer import differences
+
+    chosen = settings.settings if isinstance(settings, Recommendation) else settings
+    if clip_mode is not None:
+        if clip_mode not in CLIP_ATTRIBUTES:
+            raise InputError(f"clip_mode: expected one of {', '.join(CLIP_ATTRIBUTES)}, got {clip_mode!r}.")
+        if sweep is not None or chosen is None or chosen.init_scale != 1:
+            raise InputError(
+                "`clip_mode` stands in for a sweep, so give it with `settings` and no sweep. Their init_scale must "
+                "be 1, since only a sweep knows which weights to scale."
+            )
+        apply_settings(model, chosen, Reach(clip_mode=clip_mode, scaled=()), example=example)
+        return chosen
+
+    result, _ = open_sweep(sweep)
+    if result.profile.own_loop:
+        raise InputError("This is the sweep of an own loop. Pass `result.recommend().settings` to that loop.")
+    if chosen is None:
+        if (recommendation := result.recommend()) is None:
+            raise InputError(
+                f"The sweep in {result.folder} found no safe settings that learn, so there are none to apply."
+            )
+        chosen = recommendation.settings
+    apply_settings(
+        model, chosen, Reach(clip_mode=result.profile.clip_mode, scaled=result.profile.scaled), example=example
+    )
+    if unlike := differences(model, result.profile):
+        _log.warning(
+            "This is not the model that the sweep %s measured: %s. The settings may not be safe for it, so sweep it.",
+            result.folder.name,
+            "; ".join(unlike),
+        )
+    if note := schedule_note(result, chosen):
+        _log.warning("%s", note)
+    return chosen
 
 
 def _pool_at(address: str | None) -> "OpenPool":

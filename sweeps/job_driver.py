@@ -8,17 +8,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sweeps import sweep
+from sweeps.answer.summary import summary
 from sweeps.cluster import Cluster, RayPool
 from sweeps.cluster.ray_jobs import SUBMITTED_URI
-from sweeps.credentials import scrub_output
+from sweeps.engine import driver
 from sweeps.errors import Interrupted, SweepError
-from sweeps.progress_bar import progress_bar
-from sweeps.reporting import remote, store
-from sweeps.summary import summary
+from sweeps.folder import SweepFolder
+from sweeps.report.progress_bar import progress_bar
+from sweeps.system.credentials import scrub_output
+from sweeps.tracking import remote, store
 
 
-def _fetch(run_id: str) -> Path:
+def _fetch(run_id: str) -> SweepFolder:
     """The sweep, from the cluster's own MLflow address if that has it, else from the submitter's."""
     reasons = []
     for uri in dict.fromkeys(filter(None, (os.environ.get(store.VARIABLE), os.environ.get(SUBMITTED_URI)))):
@@ -35,9 +36,9 @@ def _fetch(run_id: str) -> Path:
     )
 
 
-def _drive(folder: Path, cluster: Cluster) -> None:
+def _drive(folder: SweepFolder, cluster: Cluster) -> None:
     with progress_bar() as watcher:
-        result = sweep.resume(
+        result = driver.resume(
             folder,
             watcher=watcher,
             open_pool=functools.partial(RayPool, cluster=cluster),
@@ -54,7 +55,7 @@ def main(backend: str, name: str) -> int:
     logging.basicConfig(format="Warning: %(message)s")
     try:
         if backend == "slurm":
-            _drive(Path(name), Cluster.SLURM)
+            _drive(SweepFolder(Path(name)), Cluster.SLURM)
         else:
             with tempfile.TemporaryDirectory(prefix="stability-") as temp, contextlib.chdir(temp):
                 _drive(_fetch(name), Cluster.RAY_JOB)

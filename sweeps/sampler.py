@@ -18,7 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 from stability import Axis, Observation, Outcome, Settings, Space
 from stability.observation import finite, reconcile
 from stability.proposal import Proposer
-from stability.space import SETTING_NAMES
+from stability.settings import SETTING_NAMES
 
 # Sobol points run until this many trials have ended; fewer say little about any edge.
 STARTUP_TRIALS = 4

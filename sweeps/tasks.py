@@ -1,18 +1,27 @@
 """What the driver asks of workers, and what they answer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Literal
 
 from stability import Settings, Space, Trace
 from stability.diagnosis import Diagnosis
-from stability.space import SETTING_NAMES, ClipMode
+from stability.settings import SETTING_NAMES, ClipMode
+from stability.space import Floats
+from stability.stored import IF_ABSENT, Stored
+from sweeps.errors import InputError, SweepError
 
 Mode = Literal["xla", "graph", "eager"]
 HeldOut = Literal["validation", "set_aside"]
 # How runs are measured and labelled. A sweep keeps the rule that it began with.
 # 1: on 256 examples, against a tenth's gain. 2: also on more examples where those leave doubt, and against the start.
 LABEL_RULE = 2
+# A confirmation run is this many times as long as a burst.
+CONFIRM_FACTOR = 10
+# Given a burst's losses so far, every STOP_RULE_STEPS steps, a stop rule says whether to end the burst there.
+StopRule = Callable[[Floats], bool]
+STOP_RULE_STEPS = 10
 HEADLINE_LENGTH = 300
 # The attribute of a Keras optimizer that holds each mode's threshold.
 CLIP_ATTRIBUTES: dict[ClipMode, str] = {
@@ -27,11 +36,12 @@ class Phase(StrEnum):
     SEARCH = "search"
     COMPARE = "compare"
     CONFIRM = "confirm"
+    DRIFT = "drift"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScaledWeight:
-    """A weight that `init_scale` multiplies, by its place in `model.weights` (names differ between builds)."""
+    """A weight that the init scale multiplies, by its place in `model.weights` (names differ between builds)."""
 
     index: int
     path: str
@@ -39,7 +49,7 @@ class ScaledWeight:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
+class Profile(Stored):
     """What inspecting the workload showed."""
 
     own: Settings  # what the user's code trains with today
@@ -68,14 +78,6 @@ class Profile:
         """The settings for which neither the workload nor the config gives one value."""
         return [name for name in self.assumed if not getattr(space, name).pinned]
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Profile":
-        scaled = tuple(ScaledWeight(**{**weight, "shape": tuple(weight["shape"])}) for weight in stored["scaled"])
-        typed: dict[str, Any] = {"own": Settings(**stored["own"]), "scaled": scaled, "notes": tuple(stored["notes"])}
-        typed["weight_shapes"] = tuple(map(tuple, stored.get("weight_shapes", ())))
-        typed["assumed"] = tuple(stored.get("assumed", ()))
-        return cls(**(stored | typed))
-
 
 @dataclass(frozen=True, kw_only=True)
 class Inspect:
@@ -93,7 +95,7 @@ class Diagnose:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Burst:
+class Burst(Stored):
     """Train once. In the confirm phase that is a long run through plain `fit`."""
 
     number: int
@@ -102,13 +104,7 @@ class Burst:
     seed: int
     steps: int
     mode: Mode
-    rule: int = LABEL_RULE
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Burst":
-        typed: dict[str, Any] = {"settings": Settings(**stored["settings"]), "phase": Phase(stored["phase"])}
-        typed["rule"] = stored.get("rule", 1)
-        return cls(**stored | typed)
+    rule: int = field(default=LABEL_RULE, metadata={IF_ABSENT: 1})
 
 
 Task = Inspect | Diagnose | Burst
@@ -143,3 +139,24 @@ class Reply:
     seconds: float = 0.0
     worker: str = ""
     threads: int | None = None
+
+
+def raise_failure(reply: Reply) -> None:
+    """Raise the failure of a task that the sweep cannot do without."""
+    if failure := reply.failure:
+        if failure.bad_input:
+            raise InputError(failure.message)
+        raise SweepError(f"Loading and checking the workload failed.\n{failure.traceback or failure.message}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tick:
+    """Where a running sweep is, for a progress display."""
+
+    stage: str
+    done: int = 0
+    total: int | None = None
+    diverged: int = 0
+
+
+Watcher = Callable[[Tick], None]

@@ -13,7 +13,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from sweeps.environment import NO_CALLS_HOME, ONE_THREAD, collect_rarely, use_threads
+from sweeps.system.environment import NO_CALLS_HOME, ONE_THREAD, collect_rarely, use_threads
 
 os.environ.update(NO_CALLS_HOME | ONE_THREAD, TF_CPP_MIN_LOG_LEVEL="2", CUDA_VISIBLE_DEVICES="-1")
 os.environ.pop("MLFLOW_TRACKING_URI", None)

@@ -7,14 +7,14 @@ import sys
 from pathlib import Path
 
 from stability import Settings
-from sweeps import sweep
-from sweeps.config import load_job
-from sweeps.environment import child_environment
-from sweeps.ledger import Ledger
-from sweeps.pool import InProcessPool
-from sweeps.runner import Runner
-from sweeps.session import Session, raise_failure
-from sweeps.tasks import Burst, Inspect, Phase
+from sweeps.engine.stages import conduct
+from sweeps.folder import Ledger
+from sweeps.project.job import load_job
+from sweeps.project.recorded import record_job
+from sweeps.system.environment import child_environment
+from sweeps.tasks import Burst, Inspect, Phase, raise_failure
+from sweeps.workers.pool import InProcessPool
+from sweeps.workers.runner import Runner
 
 ROOT = Path(__file__).parent.parent
 WORKLOADS = Path(__file__).parent / "workloads"
@@ -75,7 +75,7 @@ def sweep_in_process(target, folder, **config):
     job = load_job(target, config)
     folder.mkdir(parents=True, exist_ok=True)
     with Ledger(folder, create=True) as ledger:
-        sweep.record_job(ledger, job)
-        result = sweep.conduct(Session(job.config, ledger, InProcessPool(Runner(job))), job.name, folder)
+        record_job(ledger, job)
+        result = conduct(job.config, ledger, InProcessPool(Runner(job)))
         ledger.note(state="finished")
     return result

@@ -9,7 +9,7 @@ import pytest
 
 from stability import Axis, Space, outcome
 from sweeps import sampler
-from tests.stability_core import known
+from tests.stability import known
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 

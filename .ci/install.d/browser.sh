@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The browser that tests/reporting drives through MLflow and the report.
+# The browser that tests/report drives through MLflow and the report.
 set -euo pipefail
 
 if ! command -v chromium >/dev/null; then

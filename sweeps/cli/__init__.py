@@ -9,8 +9,8 @@ from typer.core import TyperGroup
 
 from sweeps.cli import answers, diagnosing, jobs, reviewing, running
 from sweeps.cli.output import fail
-from sweeps.environment import collect_rarely
 from sweeps.errors import Interrupted, SweepError
+from sweeps.system.environment import collect_rarely
 
 
 class _Commands(TyperGroup):

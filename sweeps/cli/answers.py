@@ -1,18 +1,15 @@
 """The commands that answer from a finished sweep."""
 
+import logging
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from stability.boundary import DEFAULT_RISK
 from sweeps import api
-from sweeps.cli import options
-from sweeps.cli.answering_sweep import AnsweringSweep
-from sweeps.cli.output import print_crash, print_json, print_sections, print_yaml, recommendation_json
-from sweeps.errors import InputError
-from sweeps.folders import find_folder
-from sweeps.summary import (
+from sweeps.answer.summary import (
     Section,
     describe_assumptions,
     describe_edge,
@@ -21,8 +18,32 @@ from sweeps.summary import (
     describe_verdict,
     failed_confirmations,
 )
+from sweeps.cli import options
+from sweeps.cli.output import print_crash, print_json, print_sections, print_yaml, recommendation_json
+from sweeps.errors import InputError
+from sweeps.jobs.finding import find_folder, open_sweep
 
+_log = logging.getLogger(__name__)
 app = typer.Typer()
+
+
+class AnsweringSweep:
+    """A sweep's `result`, with the `values` for JSON and the `section` of text that name it."""
+
+    def __init__(self, sweep: str | None, *, strict: bool) -> None:
+        self.result, changes = open_sweep(sweep)
+        folder = self.result.folder
+        self.refused = strict and changes.changed is not False
+        self.values: dict[str, Any] = {
+            "folder": str(folder),
+            "workload_changed": changes.changed,
+            "changed_files": changes.files,
+        }
+        shown = folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder
+        since = f", made before {', '.join(changes.files)} changed" if changes.files else ""
+        self.section = Section("Sweep", f"{shown}{since}")
+        if strict and changes.unknown_because:
+            _log.warning("--strict cannot tell whether the workload has changed: %s.", changes.unknown_because)
 
 
 @app.command(
@@ -32,12 +53,10 @@ app = typer.Typer()
         "stability recommend --risk 0.01 --yaml > settings.yaml",
     )
 )
+@options.setting_flags
 def recommend(
+    settings: dict[str, str],
     sweep: options.Sweep = None,
-    learning_rate: options.LearningRate = None,
-    batch_size: options.BatchSize = None,
-    init_scale: options.InitScale = None,
-    clip: options.Clip = None,
     risk: options.Risk = DEFAULT_RISK,
     confirm: Annotated[
         bool, typer.Option("--confirm", help="Train the answer in long runs on fresh seeds, unless that was done.")
@@ -51,15 +70,14 @@ def recommend(
         raise InputError("--yaml and --json exclude each other. Give one of them.")
     source = AnsweringSweep(sweep, strict=strict)
     result = source.result
-    pinned = options.given(learning_rate=learning_rate, batch_size=batch_size, init_scale=init_scale, clip=clip)
     known = result.confirmations
     if confirm and not source.refused:
-        result = api.confirm(result.folder, risk=risk, **pinned)
+        result = api.confirm(result.folder, risk=risk, **settings)
         print_crash(result)
-    recommendation = result.recommend(risk=risk, **pinned)
-    sections = describe_recommendation(result, recommendation, risk=risk, pinned=pinned)
+    recommendation = result.recommend(risk=risk, **settings)
+    sections = describe_recommendation(result, recommendation, risk=risk, pinned=settings)
     if as_json or as_yaml:
-        values = recommendation_json(result, recommendation, risk=risk, pinned=pinned)
+        values = recommendation_json(result, recommendation, risk=risk, pinned=settings)
         (print_json if as_json else print_yaml)(values | source.values)
     else:
         notes = list(failed_confirmations(c for c in result.confirmations if c not in known))
@@ -75,18 +93,15 @@ def recommend(
         "stability check --learning-rate 0.01 --strict && python train.py",
     )
 )
+@options.setting_flags
 def check(
+    settings: dict[str, str],
     sweep: options.Sweep = None,
-    learning_rate: options.LearningRate = None,
-    batch_size: options.BatchSize = None,
-    init_scale: options.InitScale = None,
-    clip: options.Clip = None,
     risk: options.Risk = DEFAULT_RISK,
     strict: options.Strict = False,
     as_json: options.Json = False,
 ) -> None:
     """Say whether settings are safe. One that is left out is your workload's own."""
-    settings = options.given(learning_rate=learning_rate, batch_size=batch_size, init_scale=init_scale, clip=clip)
     source = AnsweringSweep(sweep, strict=strict)
     result = source.result
     verdict = result.check(risk=risk, **settings)
@@ -114,8 +129,8 @@ def replay(
     as_json: options.Json = False,
 ) -> None:
     """Run one burst again in this process."""
-    from sweeps import replay as replaying
-    from sweeps.table import row_of
+    from sweeps.folder.table import row_of
+    from sweeps.workers import replay as replaying
 
     folder = find_folder(sweep)
     with replaying.like_a_worker(folder):

@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
+from sweeps.answer.findings import paragraphs
+from sweeps.answer.summary import Section
 from sweeps.cli import options
 from sweeps.cli.output import print_json, print_sections
-from sweeps.findings import paragraphs
-from sweeps.summary import Section
+from sweeps.folder import SweepFolder
 
 app = typer.Typer()
 
@@ -25,15 +26,14 @@ def diagnose(
     as_json: options.Json = False,
 ) -> None:
     """Look for faults in the data, the loss or the model that no setting cures."""
-    from sweeps.config import load_job
-    from sweeps.replay import like_a_worker
-    from sweeps.runner import Runner
-    from sweeps.session import raise_failure
-    from sweeps.tasks import Diagnose
+    from sweeps.project.job import load_job
+    from sweeps.tasks import Diagnose, raise_failure
+    from sweeps.workers.replay import like_a_worker
+    from sweeps.workers.runner import Runner
 
     job = load_job(target, {"diagnose_seconds": seconds})
     typer.echo(f"Checking {job.name}...", err=True)
-    with tempfile.TemporaryDirectory(prefix="stability-diagnose-") as folder, like_a_worker(Path(folder)):
+    with tempfile.TemporaryDirectory(prefix="stability-diagnose-") as folder, like_a_worker(SweepFolder(Path(folder))):
         reply = Runner(job).run(Diagnose(seconds=job.config.diagnose_seconds, opens_sweep=False))
     if (diagnosis := reply.diagnosis) is None:
         raise_failure(reply)

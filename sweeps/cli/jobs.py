@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sweeps import folders
 from sweeps.cli import options, running
 from sweeps.cli.output import print_json
 from sweeps.errors import InputError
-from sweeps.ledger import State
+from sweeps.folder import State
+from sweeps.jobs.finding import find_folder
 
 if TYPE_CHECKING:
-    from sweeps.status import Status
+    from sweeps.jobs.status import Status
 
 app = typer.Typer()
 
@@ -58,10 +58,10 @@ def submit(
     as_json: options.Json = False,
 ) -> None:
     """Run a sweep as a job on a Ray cluster or on Slurm."""
-    from sweeps import submitting
     from sweeps.cluster.ray_jobs import dashboard_address
     from sweeps.cluster.slurm import Allocation
-    from sweeps.config import load_job
+    from sweeps.jobs import submitting
+    from sweeps.project.job import load_job
 
     allocation = Allocation(
         nodes=nodes or 1,
@@ -82,7 +82,7 @@ def submit(
     elif out or any(value is not None for value in fixed.values()):
         raise InputError("A resumed sweep keeps its folder, steps, seed and checks. Leave those flags out.")
     else:
-        order = submitting.Order.resuming(folders.find_folder(target, refresh=False), changes)
+        order = submitting.Order.resuming(find_folder(target, refresh=False), changes)
 
     if dry_run:
         if slurm:
@@ -94,7 +94,7 @@ def submit(
     job, folder = (
         submitting.to_slurm(order, allocation) if slurm else submitting.to_ray(order, dashboard_address(address))
     )
-    run_id = folders.mlflow_link(folder).get("run_id")
+    run_id = folder.run_id
     if as_json:
         print_json({"job_id": job.id, "backend": job.backend, "mlflow_run_id": run_id, "folder": str(folder)})
         return
@@ -106,9 +106,9 @@ def submit(
 @app.command(epilog=options.examples("stability status --json"))
 def status(sweep: options.Sweep = None, as_json: options.Json = False) -> None:
     """Show how far a sweep is."""
-    from sweeps.status import status_of
+    from sweeps.jobs.status import status_of
 
-    _print_status(status_of(folders.find_folder(sweep, failed_too=True)), as_json=as_json)
+    _print_status(status_of(find_folder(sweep, failed_too=True)), as_json=as_json)
 
 
 @app.command(epilog=options.examples("stability logs --follow"))
@@ -118,9 +118,9 @@ def logs(
     as_json: options.Json = False,
 ) -> None:
     """Print what a job has printed, or what a local sweep's workers have."""
-    from sweeps import status as following
+    from sweeps.jobs import status as following
 
-    folder = folders.find_folder(sweep, failed_too=True, refresh=False)
+    folder = find_folder(sweep, failed_too=True, refresh=False)
     job, printed = following.job_of(folder), 0
     while True:
         more = follow and following.is_active(folder, job)
@@ -138,13 +138,13 @@ def logs(
 @app.command(epilog=options.examples("stability stop stability-digits-1f0c9a2e"))
 def stop(sweep: options.Sweep = None, as_json: options.Json = False) -> None:
     """Stop a sweep or its job. It keeps its bursts, and can be resumed."""
-    from sweeps import status as following
+    from sweeps.jobs import status as following
 
-    _print_status(following.stop(folders.find_folder(sweep, failed_too=True)), as_json=as_json)
+    _print_status(following.stop(find_folder(sweep, failed_too=True)), as_json=as_json)
 
 
 def _print_status(found: "Status", *, as_json: bool) -> None:
-    run_id, job = folders.mlflow_link(found.folder).get("run_id"), found.job
+    run_id, job = found.folder.run_id, found.job
     if as_json:
         counts = {"state": found.state, "bursts_done": found.bursts_done, "bursts": found.bursts}
         names = {"job_id": job and job.id, "mlflow_run_id": run_id, "folder": str(found.folder)}

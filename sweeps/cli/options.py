@@ -1,8 +1,13 @@
 """Arguments and flags that several commands share."""
 
-from typing import Annotated
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+
+from stability.settings import SETTING_NAMES, SETTINGS
 
 Target = Annotated[
     str,
@@ -16,19 +21,28 @@ Sweep = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-LearningRate = Annotated[str | None, typer.Option(metavar="RATE", help="The learning rate, or a schedule's peak.")]
-BatchSize = Annotated[str | None, typer.Option(metavar="N", help="Examples per step.")]
-InitScale = Annotated[str | None, typer.Option(metavar="FACTOR", help="Multiplies the random initial weights.")]
-Clip = Annotated[str | None, typer.Option(metavar="THRESHOLD", help="The gradient clipping threshold, or off.")]
 Risk = Annotated[float, typer.Option(metavar="CHANCE", help="The highest chance of diverging that counts as safe.")]
 Strict = Annotated[
     bool, typer.Option("--strict", help="Exit with 1 unless the workload's files are known to be as they were swept.")
 ]
 
 
-def given(**flags: str | None) -> dict[str, str]:
-    """The flags that the user typed."""
-    return {name: value for name, value in flags.items() if value is not None}
+def setting_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command one flag for each setting. Its parameter `settings` gets those that the user typed."""
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        typed = {name: value for name in SETTING_NAMES if (value := arguments.pop(name)) is not None}
+        command(settings=typed, **arguments)
+
+    flags = {s.name: Annotated[str | None, typer.Option(metavar=s.metavar, help=s.meaning)] for s in SETTINGS}
+    own = dict(inspect.signature(command).parameters)
+    like = own.pop("settings").replace(default=None)
+    first, *others = own.values()
+    parameters = [first, *(like.replace(name=name, annotation=flag) for name, flag in flags.items()), *others]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flags
 
 
 def examples(*commands: str) -> str:

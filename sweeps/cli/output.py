@@ -14,11 +14,7 @@ from typing import Any, NoReturn
 import typer
 
 from stability import Recommendation
-from sweeps.errors import IncurableError, SweepError
-from sweeps.folders import REPORT
-from sweeps.reporting import terminal
-from sweeps.result import Result
-from sweeps.summary import (
+from sweeps.answer.summary import (
     CONTROL_CHARACTERS,
     MAX_WIDTH,
     TITLE_WIDTH,
@@ -28,6 +24,10 @@ from sweeps.summary import (
     recommendation_values,
     summary,
 )
+from sweeps.errors import IncurableError, SweepError
+from sweeps.folder import SweepFolder
+from sweeps.report import terminal
+from sweeps.report.result import Result
 
 CELL_COLOURS = {
     terminal.SLOW: "bright_black",
@@ -69,7 +69,7 @@ def print_summary(result: Result, *, problems: Iterable[str] = ()) -> None:
     # A path stays on one line, to be copied.
     folder = result.folder.relative_to(Path.cwd()) if result.folder.is_relative_to(Path.cwd()) else result.folder
     typer.echo(f"{'Saved'.ljust(TITLE_WIDTH)}{folder}")
-    ways = [f"open {REPORT} there"] * (result.folder / REPORT).is_file()
+    ways = [f"open {SweepFolder.report} there"] * SweepFolder(result.folder).report.is_file()
     ways += [f"run: stability ui {shlex.quote(str(folder))}"] * bool(result.mlflow_run_id)
     if ways:
         typer.echo(f"{'Review'.ljust(TITLE_WIDTH)}For the maps, {', or '.join(ways)}")

@@ -3,17 +3,18 @@
 import contextlib
 import os
 import signal
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sweeps import folders
 from sweeps.cli import options
 from sweeps.cli.output import print_json
-from sweeps.credentials import public_uri
 from sweeps.errors import InputError, SweepError
-from sweeps.reporting.store import is_missing, sqlite_file
+from sweeps.folder import SweepFolder
+from sweeps.folder.paths import MlflowLink
+from sweeps.jobs.finding import find_folder
+from sweeps.system.credentials import public_uri
+from sweeps.tracking.store import is_missing, sqlite_file
 
 app = typer.Typer()
 # Without this MLflow opens with its menus for language-model applications.
@@ -29,11 +30,10 @@ def ui(
     as_json: options.Json = False,
 ) -> None:
     """Open a sweep in MLflow, served on this machine only."""
-    from sweeps.reporting.viewer import mlflow_server
+    from sweeps.tracking.ui_server import mlflow_server
 
-    folder = folders.find_folder(sweep)
-    link = folders.mlflow_link(folder)
-    store = _store(folder, link)
+    folder = find_folder(sweep)
+    store, link = _store(folder)
     if store.startswith(("http:", "https:")):
         _print_addresses(store.rstrip("/"), link, as_json=as_json)
         return
@@ -46,25 +46,25 @@ def ui(
                 raise SweepError(f"MLflow's server stopped with status {status}. Run `stability ui` again.")
 
 
-def _store(folder: Path, link: dict[str, str]) -> str:
-    report = folder / folders.REPORT
+def _store(folder: SweepFolder) -> tuple[str, MlflowLink]:
+    report = folder.report
     instead = f" Its report needs no server: {report}" if report.is_file() else ""
-    if not link.keys() >= {"run_id", "experiment_id", "tracking_uri"}:
+    if not (link := folder.link):
         raise InputError(f"The sweep in {folder} has no MLflow run yet. `stability resume` uploads it.{instead}")
-    store = link["tracking_uri"]
+    store = link.tracking_uri
     if is_missing(store):
         raise InputError(f"The sweep's MLflow store, {store}, is gone. Move it back there.{instead}")
     if sqlite_file(store) or store.startswith(("http:", "https:")):
-        return store
+        return store, link
     # A database's password is never stored with the sweep.
     named = os.environ.get("MLFLOW_TRACKING_URI", "")
-    return named if public_uri(named) == store else store
+    return named if public_uri(named) == store else store, link
 
 
-def _print_addresses(server: str, link: dict[str, str], *, as_json: bool) -> None:
-    page = f"{server}/#/experiments/{link['experiment_id']}/runs/{link['run_id']}"
-    run, report = f"{page}?{TRAINING_VIEW}", f"{page}/artifacts/{folders.REPORT}?{TRAINING_VIEW}"
+def _print_addresses(server: str, link: MlflowLink, *, as_json: bool) -> None:
+    page = f"{server}/#/experiments/{link.experiment_id}/runs/{link.run_id}"
+    run, report = f"{page}?{TRAINING_VIEW}", f"{page}/artifacts/{SweepFolder.report.name}?{TRAINING_VIEW}"
     if as_json:
-        print_json({"url": run, "report_url": report, "mlflow_run_id": link["run_id"]})
+        print_json({"url": run, "report_url": report, "mlflow_run_id": link.run_id})
     else:
         typer.echo(f"Report  {report}\nRun     {run}")

@@ -17,9 +17,9 @@ from sweeps.cluster import settings
 from sweeps.cluster.broker import Broker
 from sweeps.cluster.leases import Leases
 from sweeps.cluster.messages import Capacity, Cluster, Fatal, Launch
-from sweeps.cluster.processes import kill_session
-from sweeps.credentials import scrub, scrub_output
-from sweeps.environment import collect_rarely
+from sweeps.system.credentials import scrub, scrub_output
+from sweeps.system.environment import collect_rarely
+from sweeps.system.processes import kill_session
 from sweeps.tasks import Failure, Reply, Task
 
 # A cluster of the user's that refuses our token never says so, and Ray would try for minutes.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from sweeps.config import Job
+from sweeps.project.job import Job
 from sweeps.tasks import Failure
 
 

@@ -10,15 +10,16 @@ import subprocess
 import sys
 
 from sweeps.cluster import settings
-from sweeps.cluster.processes import kill_session
-from sweeps.environment import child_environment
+from sweeps.system.environment import child_environment
+from sweeps.system.processes import kill_session
 
 # Ray's switch for staying on loopback also forbids a second node. This lifts that ban alone, through private names.
 _JOIN_ON_LOOPBACK = """
-from ray._private import ray_constants, services
+import contextlib
 from ray.scripts.scripts import main
-ray_constants.ENABLE_RAY_CLUSTER = True
-services.get_node_ip_address = lambda address=None: "127.0.0.1"
+with contextlib.suppress(ImportError):
+    from ray._private import ray_constants, services
+    ray_constants.ENABLE_RAY_CLUSTER, services.get_node_ip_address = True, lambda address=None: "127.0.0.1"
 main()
 """
 

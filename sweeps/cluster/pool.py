@@ -13,14 +13,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Self
 
-from sweeps import bundle, folders
 from sweeps.cluster import settings
 from sweeps.cluster.messages import Capacity, Cluster, Fatal, Launch, Notice
-from sweeps.cluster.processes import kill_session
-from sweeps.config import Job
-from sweeps.credentials import scrub
-from sweeps.environment import child_environment
 from sweeps.errors import InputError, SweepError
+from sweeps.folder import SweepFolder
+from sweeps.project import bundle
+from sweeps.project.job import Job
+from sweeps.system.credentials import scrub
+from sweeps.system.environment import child_environment
+from sweeps.system.processes import kill_session
 from sweeps.tasks import Reply, Task
 
 LOG_TAIL_LINES = 15
@@ -38,9 +39,11 @@ class RayPool:
     They run on a private local Ray, unless `address` names a cluster to join or `cluster` says otherwise.
     """
 
-    def __init__(self, job: Job, folder: Path, *, address: str | None = None, cluster: Cluster | None = None) -> None:
+    def __init__(
+        self, job: Job, folder: SweepFolder, *, address: str | None = None, cluster: Cluster | None = None
+    ) -> None:
         self._job = job
-        self._log = folder / folders.LOG
+        self._folder, self._log = folder, folder.log
         self._cluster = cluster or (Cluster.JOINED if address else Cluster.PRIVATE)
         self._address = address or ("auto" if self._cluster is Cluster.RAY_JOB else "local")
         self._workers: int | None = None
@@ -94,7 +97,7 @@ class RayPool:
             working_directory = str(stack.enter_context(bundle.working_directory(code, temp)))
             sent_from = code and code.root
         elif self._cluster is Cluster.RAY_JOB:
-            sent_from = bundle.unpacked(self._log.parent)
+            sent_from = bundle.unpacked(self._folder)
         installs = self._cluster in (Cluster.JOINED, Cluster.SLURM)
         return Launch(
             job=self._job,

@@ -11,9 +11,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from sweeps.cluster import settings
-from sweeps.credentials import public_uri, scrub
 from sweeps.errors import InputError, SweepError
-from sweeps.ledger import State
+from sweeps.folder import State
+from sweeps.system.credentials import public_uri, scrub
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")

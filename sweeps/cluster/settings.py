@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from sweeps.credentials import ray_token_file
-from sweeps.environment import NO_CALLS_HOME
+from sweeps.system.credentials import ray_token_file
+from sweeps.system.environment import NO_CALLS_HOME
 
 # The user's real home folder, which workers get back.
 REAL_HOME = "STABILITY_HOME"

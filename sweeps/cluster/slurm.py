@@ -15,12 +15,10 @@ from pathlib import Path
 
 import psutil
 
-from sweeps import folders
-from sweeps.environment import child_environment
 from sweeps.errors import InputError, SweepError
-from sweeps.ledger import State
+from sweeps.folder import State, SweepFolder, slug, write_whole
+from sweeps.system.environment import child_environment
 
-SCRIPT = "job.sbatch"
 COMMAND_SECONDS = 120.0
 # The sweep starts without nodes that have not joined by then, and uses them when they do.
 NODES_SECONDS = 120.0
@@ -70,13 +68,13 @@ def _directive(option: str) -> str:
     return name + equals + (value if re.fullmatch(r"[\w@%+=:,./-]*", value) else f'"{value}"')
 
 
-def script(name: str, folder: Path, allocation: Allocation) -> str:
+def script(name: str, folder: SweepFolder, allocation: Allocation) -> str:
     """The job's script. It holds no secret: the job makes its own Ray token, and has the submitter's environment."""
     # Slurm reads these characters as patterns, even in the working directory's path, so bash must open the log.
     patterned = bool(set(str(folder)) & set("%\\"))
     directives = [
-        f"--job-name=stability-{folders.slug(name)}",
-        f"--output={os.devnull if patterned else folders.JOB_LOG}",
+        f"--job-name=stability-{slug(name)}",
+        f"--output={os.devnull if patterned else SweepFolder.job_log.name}",
         "--open-mode=append",
         "--requeue",
         "--no-kill",
@@ -88,7 +86,7 @@ def script(name: str, folder: Path, allocation: Allocation) -> str:
         "#!/bin/bash",
         *(f"#SBATCH {directive}" for directive in directives),
         "",
-        *([f"exec >>{quoted(str(folder / folders.JOB_LOG))} 2>&1"] if patterned else []),
+        *([f"exec >>{quoted(str(folder.job_log))} 2>&1"] if patterned else []),
         "# Starts Ray over the allocation and carries the sweep on from its ledger, also after a requeue.",
         f"cd {quoted(str(Path.cwd()))} || exit 3",
         "export PYTHONSAFEPATH=1" + (f" PYTHONPATH={quoted(path)}" if path else ""),
@@ -105,9 +103,9 @@ def quoted(text: str) -> str:
     return "$'" + "".join(chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
 
 
-def refuse_local_folder(folder: Path) -> None:
+def refuse_local_folder(folder: SweepFolder) -> None:
     """Raise if a job on another node could not see this folder, or would leave its results there."""
-    place = folder.resolve()
+    place = folder.path.resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if place.is_relative_to(m.mountpoint)]
     in_memory = bool(mounts) and max(mounts, key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs")
     temporary = any(place.is_relative_to(Path(root).resolve()) for root in ("/tmp", "/var/tmp", tempfile.gettempdir()))
@@ -122,9 +120,9 @@ def refuse_local_folder(folder: Path) -> None:
         )
 
 
-def submit(text: str, folder: Path) -> str:
-    folders.write_whole(folder / SCRIPT, text)
-    return _run("sbatch", "--parsable", SCRIPT, cwd=folder).strip().partition(";")[0]
+def submit(text: str, folder: SweepFolder) -> str:
+    write_whole(folder.job_script, text)
+    return _run("sbatch", "--parsable", folder.job_script.name, cwd=folder.path).strip().partition(";")[0]
 
 
 def state(job_id: str) -> State | None:

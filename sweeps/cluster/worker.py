@@ -15,14 +15,14 @@ from typing import Any
 
 import ray
 
-from sweeps import bundle
 from sweeps.cluster.leases import Leases
 from sweeps.cluster.messages import Launch
 from sweeps.cluster.settings import REAL_HOME
-from sweeps.credentials import scrub
-from sweeps.environment import use_threads
-from sweeps.runner import Runner, failure_of
+from sweeps.project import bundle
+from sweeps.system.credentials import scrub
+from sweeps.system.environment import use_threads
 from sweeps.tasks import Burst, Failure, Phase, Reply, Task
+from sweeps.workers.runner import Runner, failure_of
 
 # A lease holds about this much work: enough to hide a round trip, and little to lose or to wait for.
 LEASE_SECONDS = 0.15

@@ -4,8 +4,8 @@ Every scalar stays text: YAML's own guesses (`1e-4` is a string, `off` is false,
 what people mean, so the schema does the reading.
 """
 
-import codecs
 import itertools
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,7 +76,7 @@ def _read_text(path: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB for a config. Is it the right file?")
     try:
-        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None

@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,15 +15,17 @@ from pydantic import (
     PlainValidator,
     TypeAdapter,
     ValidationError,
+    create_model,
     model_validator,
 )
 
 from stability.comparison import MIN_SEEDS
-from stability.space import Axis, ClipMode
-from sweeps import values
+from stability.settings import LEARNING_RATE, SETTINGS, ClipMode, Setting
+from stability.space import Axis
+from sweeps.config import values
 from sweeps.config.document import Problem
-from sweeps.credentials import public_uri
 from sweeps.errors import InputError
+from sweeps.system.credentials import public_uri
 
 # Past these a sweep outgrows the driver's memory, and the number is more likely a slip than a plan.
 MAX_BURSTS = 100_000
@@ -83,50 +86,42 @@ class _Range(_Section):
         return self
 
 
-def _axis(given: Any, read: Callable[[Any], float | None]) -> Axis:
+def _axis(setting: Setting, given: Any) -> Axis:
+    read = partial(values.setting_value, setting)
     if isinstance(given, Axis):
         return given
     if isinstance(given, Mapping):
         span = _Range.model_validate(given)
-        if span.off and read is not values.clip:
+        if span.off and not setting.can_be_off:
             raise ValueError("only clip can be off; remove `off`")
-        return Axis.between(read(span.low) or span.low, read(span.high) or span.high, off=span.off)
+        axis = Axis.between(read(span.low) or span.low, read(span.high) or span.high, off=span.off)
+        # A range of whole numbers stands for its ends and the powers of two between them.
+        powers = (2**power for power in range(32) if axis.low < 2**power < axis.high)
+        return Axis.of(*axis.points, *powers) if setting.whole else axis
     if not isinstance(given, list | tuple):
         return Axis.of(read(given))
     if not given:
         raise ValueError("the list is empty; give at least one value, or leave the key out")
-    one: Any = Annotated[Any, PlainValidator(read)]
-    return Axis.of(*TypeAdapter(list[one]).validate_python(given))
-
-
-def _rate_axis(given: Any) -> Axis:
-    if isinstance(given, list | tuple) and len(given) > 1:
+    if setting is LEARNING_RATE and len(given) > 1:
         raise ValueError("a list of rates cannot hold an edge; write a range such as {low: 1e-4, high: 10}")
-    return _axis(given, values.positive)
-
-
-def _batch_axis(given: Any) -> Axis:
-    """A range of batch sizes stands for its ends and the powers of two between them."""
-    axis = _axis(given, values.batch_size)
-    if not axis.continuous:
-        return axis
-    return Axis.of(*axis.points, *(2**power for power in range(32) if axis.low < 2**power < axis.high))
+    one: Any = Annotated[Any, PlainValidator(lambda value: read(value))]
+    return Axis.of(*TypeAdapter(list[one]).validate_python(given))
 
 
 def _typed_axis(axis: Axis) -> Any:
     return {"low": axis.low, "high": axis.high, "off": axis.off} if axis.continuous else axis.grid()
 
 
-_AsTyped = PlainSerializer(_typed_axis, when_used="unless-none")
+def _axis_field(setting: Setting) -> Any:
+    read, write = (
+        PlainValidator(lambda given: _axis(setting, given)),
+        PlainSerializer(_typed_axis, when_used="unless-none"),
+    )
+    return Annotated[Axis | None, read, write], None
 
 
-class SpaceConfig(_Section):
-    """The ranges that the user chose. None leaves one to the sweep."""
-
-    learning_rate: Annotated[Axis | None, PlainValidator(_rate_axis), _AsTyped] = None
-    batch_size: Annotated[Axis | None, PlainValidator(_batch_axis), _AsTyped] = None
-    init_scale: Annotated[Axis | None, PlainValidator(lambda given: _axis(given, values.positive)), _AsTyped] = None
-    clip: Annotated[Axis | None, PlainValidator(lambda given: _axis(given, values.clip)), _AsTyped] = None
+# The ranges that the user chose, one key for each setting. None leaves a range to the sweep.
+SpaceConfig: Any = create_model("SpaceConfig", __base__=_Section, **{s.name: _axis_field(s) for s in SETTINGS})
 
 
 def _children(value: Any) -> int | Literal["all"]:

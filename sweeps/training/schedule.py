@@ -120,26 +120,3 @@ class ScaledSchedule(keras.optimizers.schedules.LearningRateSchedule):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ScaledSchedule":
         return cls(**(config | {"schedule": keras.optimizers.schedules.deserialize(config["schedule"])}))
-
-
-class RateControl:
-    """Sets the rate of an optimizer whose step is already traced."""
-
-    def __init__(self, optimizer: Any) -> None:
-        schedule = schedule_of(optimizer)
-        self.peak = None if schedule is None else find_peak(schedule, optimizer)
-        if self.peak is None:
-            self.own = float(f"{float(optimizer.learning_rate.numpy()):.6g}")
-            self.variables = [optimizer.learning_rate.value]
-        else:
-            self.own = self.peak.rate
-            factor, compressed = self.variables = [tf.Variable(1.0, dtype=tf.float64), tf.Variable(0, dtype=tf.int64)]
-            optimizer.learning_rate = ScaledSchedule(schedule, factor, self.peak.step, compressed, self.peak.start)
-
-    def values(self, rate: float, steps: int) -> list[float]:
-        """What `variables` hold in a run of `steps` at this rate."""
-        return [float(rate)] if self.peak is None else [rate / self.peak.rate, self.peak.warmup_within(steps)]
-
-    def set(self, rate: float, steps: int) -> None:
-        for variable, value in zip(self.variables, self.values(rate, steps), strict=True):
-            variable.assign(value, read_value=False)

@@ -1,1 +1,1 @@
-from tests.reporting.samples import mixed, published  # noqa: F401 - fixtures
+from tests.report.samples import mixed, published  # noqa: F401 - fixtures

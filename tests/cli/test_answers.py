@@ -14,11 +14,11 @@ import yaml
 
 from stability import Outcome
 from stability.recommendation import Confirmation
-from stability.space import SETTING_NAMES
+from stability.settings import SETTING_NAMES
 from sweeps import cli
 from sweeps.cli.output import finish_sweep
-from sweeps.result import Result
-from tests.reporting.samples import copy_of, records_of, sample
+from sweeps.report.result import Result
+from tests.report.samples import copy_of, records_of, sample
 from tests.support import COMMAND, answer, command_environment, stability, strict_json
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stability import Recommendation, Settings
-from sweeps.paste import keras_lines, schedule_note
+from sweeps.answer.paste import keras_lines, schedule_note
 from sweeps.tasks import Profile
 from tests.support import profile_of, runner_for
 

@@ -11,13 +11,15 @@ import pytest
 import yaml
 
 import sweeps
-from sweeps import cli, folders, stored
-from sweeps.config import load_job
-from sweeps.ledger import Ledger
-from sweeps.reporting import remote
+from sweeps import cli
+from sweeps.folder import Ledger, SweepFolder, paths
+from sweeps.jobs.finding import find_folder
+from sweeps.project import recorded
+from sweeps.project.job import load_job
+from sweeps.tracking import remote
 from tests.support import ROOT, WORKLOADS, strict_json
 
-ANSWER = ROOT / "tests" / "stored" / "format_1" / "sweep" / folders.ANSWER
+ANSWER = ROOT / "tests" / "stored" / "format_1" / "sweep" / SweepFolder.answer
 CHECK = ("check", "--learning-rate", "0.02")
 
 
@@ -32,9 +34,9 @@ def project(tmp_path, monkeypatch):
 
 def made(name, state="finished", *, target="train.py:train", answered=None, **facts):
     """A sweep of the project as it is now, newer than all before it."""
-    (folder := folders.RUNS.absolute() / name).mkdir(parents=True)
+    (folder := paths.RUNS.absolute() / name).mkdir(parents=True)
     with Ledger(folder, create=True) as ledger:
-        stored.record_job(ledger, load_job(target))
+        recorded.record_job(ledger, load_job(target))
         ledger.note(state=state, **facts)
     if answered or state == "finished":
         shutil.copy(ANSWER, folder)
@@ -86,7 +88,7 @@ def test_the_newest_finished_sweep_answers_for_an_unfinished_one_and_says_so(run
     status, out, err = run(*CHECK, "--json")
     assert (status, strict_json(out)["folder"]) == (0, str(good))
     assert err == "Warning: The newest sweep, newest, is unfinished. The newest finished one, good, answers.\n"
-    assert folders.find_folder(None, failed_too=True).name == "newest"
+    assert find_folder(None, failed_too=True).path.name == "newest"
 
 
 def test_an_unfinished_sweep_has_no_answer_unless_it_is_being_extended():
@@ -107,7 +109,7 @@ def test_a_mirrored_sweep_is_judged_after_its_refresh(run, monkeypatch, state, s
 
     monkeypatch.setattr(remote, "refresh", refresh)
     made("good")
-    (made("mirror", "queued") / folders.COPY_MARK).touch()
+    (made("mirror", "queued") / SweepFolder.copy_mark).touch()
     if behind_another:
         made("newest", "running")
         assert sweeps.load().folder.name == ("mirror" if state == "finished" else "good")
@@ -136,9 +138,9 @@ def test_an_edit_is_named_in_every_form_of_answer_and_fails_only_under_strict(ru
 
 def test_a_deleted_file_is_a_change_whatever_a_jobs_own_copy_holds(strictly, project):
     folder = made("good", job={"id": "1", "backend": "slurm"})
-    with zipfile.ZipFile(folder / folders.CODE_ARCHIVE, "w") as archive:
+    with zipfile.ZipFile(folder / SweepFolder.code_archive, "w") as archive:
         archive.write("train.py"), archive.write("parts.py")
-        archive.extractall(folder / folders.CODE)
+        archive.extractall(folder / SweepFolder.code)
     (project / "parts.py").unlink()
     assert strictly() == (1, True, ["parts.py"])
     (project / "train.py").unlink()

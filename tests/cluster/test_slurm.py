@@ -13,6 +13,7 @@ import pytest
 
 from sweeps.cluster import slurm
 from sweeps.errors import InputError
+from sweeps.folder import SweepFolder
 from tests.cluster.nodes import RayCluster
 from tests.faults.project import (
     MARK,
@@ -136,11 +137,11 @@ def test_a_job_resumes_after_a_requeue_and_stops_only_its_own_processes(tmp_path
 
 def test_a_folder_in_temporary_storage_is_refused_when_other_nodes_could_get_the_job(slurm_conf, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", str(slurm_conf))
-    slurm.refuse_local_folder(Path("/tmp/sweep"))
+    slurm.refuse_local_folder(SweepFolder(Path("/tmp/sweep")))
     rename = ["scontrol", "update", "NodeName=localhost"]
     subprocess.run([*rename, "NodeHostname=node7"], check=True)
     try:
         with pytest.raises(InputError, match=r"would be lost with its node.*node7"):
-            slurm.refuse_local_folder(Path("/tmp/sweep"))
+            slurm.refuse_local_folder(SweepFolder(Path("/tmp/sweep")))
     finally:
         subprocess.run([*rename, "NodeHostname=localhost"], check=True)

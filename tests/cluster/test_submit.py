@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from sweeps import bundle, sources
 from sweeps.cli import app
 from sweeps.cluster import RayPool, slurm
-from sweeps.config import load_job
-from sweeps.credentials import public_uri, scrub
 from sweeps.errors import InputError, SweepError
-from sweeps.ledger import Ledger
-from sweeps.reporting import remote
+from sweeps.folder import Ledger, SweepFolder
+from sweeps.project import bundle, sources
+from sweeps.project.job import load_job
+from sweeps.system.credentials import public_uri, scrub
+from sweeps.tracking import remote
 from tests.faults.project import Project
 from tests.faults.servers import free_port, mlflow_client
 from tests.support import QUADRATIC, sweep_in_process
@@ -115,7 +115,7 @@ def test_a_cluster_that_is_not_there_is_named_at_once(project, monkeypatch):
     with pytest.raises(InputError, match="no `sbatch` here"):
         submit("sweep.yaml", "--slurm")
     with pytest.raises(InputError, match="No Ray cluster answers"):
-        RayPool(load_job("sweep.yaml"), project.path, address=nobody).__enter__()
+        RayPool(load_job("sweep.yaml"), SweepFolder(project.path), address=nobody).__enter__()
 
 
 @pytest.mark.parametrize("name", ["code/notes.py", "code.zip", "report.html", "loss_curves.png"])
@@ -132,7 +132,7 @@ def test_a_submission_that_fails_leaves_a_finished_sweep_finished(project, tmp_p
     with pytest.raises(InputError, match="no `sbatch` here"):
         submit("--resume", str(tmp_path / "s"), "--bursts", "8", "--slurm")
     with Ledger(tmp_path / "s") as ledger:
-        assert (ledger.fact("state"), ledger.fact("config")["bursts"], ledger.fact("error")) == ("finished", 4, None)
+        assert (ledger.facts.state, ledger.facts.config["bursts"], ledger.facts.error) == ("finished", 4, None)
 
 
 @pytest.mark.xdist_group("mlflow-server")
@@ -142,7 +142,7 @@ def test_a_server_that_keeps_files_on_the_writers_disk_is_refused(tmp_path, serv
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=r"would be lost with its node.*--artifacts-destination"):
-        remote.register(tmp_path / "s")
+        remote.register(SweepFolder(tmp_path / "s"))
     with pytest.raises(InputError, match="There is no sweep"):
         remote.fetch("0" * 32)
 
@@ -153,7 +153,7 @@ def test_too_much_data_is_refused_for_ray_and_linked_on_slurm(project, tmp_path)
     job = load_job("sweep.yaml")
     with pytest.raises(InputError, match=r"(?s)The largest: data \(100 MiB\).*\.stabilityignore"):
         bundle.gather(job)
-    bundle.gather(job, link_data=True).store(tmp_path)
+    bundle.gather(job, link_data=True).store(SweepFolder(tmp_path))
     assert (tmp_path / "code" / "data").readlink() == project.path / "data"
     assert not (tmp_path / "code" / "model.py").is_symlink()
 

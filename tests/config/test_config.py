@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from stability import Axis
 from sweeps import examples
-from sweeps.config import Config, load_job
+from sweeps.config import Config
 from sweeps.errors import InputError
+from sweeps.project.job import load_job
 from tests.support import ROOT
 
 CLEAN = """\

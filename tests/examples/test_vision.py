@@ -11,8 +11,8 @@ import yaml
 import sweeps
 from stability import Outcome
 from sweeps import examples
-from sweeps.config import load_job
 from sweeps.examples import deeplab, mobilenet, saliency, ssd, yolo
+from sweeps.project.job import load_job
 from sweeps.tasks import Diagnose
 from tests.support import ROOT, runner_for, sweep_in_process
 

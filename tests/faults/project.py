@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from sweeps.engine.runs import burst_seed
 from sweeps.errors import SweepError
-from sweeps.ledger import Ledger
-from sweeps.session import burst_seed
+from sweeps.folder import Ledger
 from sweeps.tasks import Phase
 from tests import support
 

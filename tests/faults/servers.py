@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sweeps.cluster.processes import kill_session
+from sweeps.system.processes import kill_session
 from tests.faults.project import wait_until
 from tests.support import command_environment
 

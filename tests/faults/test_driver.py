@@ -7,8 +7,7 @@ import time
 import psutil
 import pytest
 
-from sweeps import folders
-from sweeps.ledger import Ledger
+from sweeps.folder import Ledger, SweepFolder
 from sweeps.tasks import Phase
 from tests.faults.project import (
     MARK,
@@ -52,7 +51,7 @@ def test_a_sweep_killed_or_stopped_at_every_stage_resumes_with_nothing_lost(tmp_
 
         bracket = project.order("hold", 3)
         driver = hold_at(bracket, "resume")
-        run_id = wait_until(lambda: folders.mlflow_link(project.folder).get("run_id"), "the MLflow run")
+        run_id = wait_until(lambda: SweepFolder(project.folder).run_id, "the MLflow run")
         assert project.answer("status")["state"] == "running"
         assert f"already running, in process {driver.pid}" in project.run("resume", status=2)[1]
         assert "already running" in project.run("sweep", "sweep.yaml", "--out", project.folder, status=2)[1]
@@ -81,7 +80,7 @@ def test_a_sweep_killed_or_stopped_at_every_stage_resumes_with_nothing_lost(tmp_
 
         driver = project.start("resume")
         with Ledger(project.folder) as ledger:
-            wait_until(lambda: ledger.fact("state") == "finished", "the publishing stage")
+            wait_until(lambda: ledger.facts.state == "finished", "the publishing stage")
         end(driver, confirm, signal.SIGKILL, -signal.SIGKILL)
 
         ran = len(project.starts())

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from sweeps import folders
+from sweeps.folder import SweepFolder
 from tests.faults.project import Project, assert_budget_ran_once, everything_in, recorded, records_in, wait_until
 from tests.faults.servers import Relay, mlflow_client, runs_in
 from tests.support import strict_json
@@ -36,7 +36,7 @@ def test_a_sweep_finishes_while_mlflow_is_down_and_resume_uploads_the_rest_once(
         hold = project.order("hold", 16)
         driver = project.start("resume", "--bursts", 20)
         project.reach(hold, driver)
-        run_id = wait_until(lambda: folders.mlflow_link(project.folder).get("run_id"), "the MLflow run")
+        run_id = wait_until(lambda: SweepFolder(project.folder).run_id, "the MLflow run")
         wait_until(lambda: "stability.state" in client.get_run(run_id).data.tags, "the ledger's copy")
         relay.mode = "down"
         hold.unlink()
@@ -67,7 +67,7 @@ def test_a_sweep_whose_machine_is_lost_resumes_elsewhere_from_its_run_id(tmp_pat
         hold = project.order("hold", 14)
         driver = project.start("sweep", "sweep.yaml")
         project.reach(hold, driver)
-        run_id = wait_until(lambda: folders.mlflow_link(project.folder).get("run_id"), "the MLflow run")
+        run_id = wait_until(lambda: SweepFolder(project.folder).run_id, "the MLflow run")
         wait_until(lambda: "stability.state" in client.get_run(run_id).data.tags, "the ledger's copy")
 
         assert "still running elsewhere" in project.run("resume", run_id, cwd=elsewhere, status=2)[1]

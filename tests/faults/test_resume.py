@@ -11,14 +11,15 @@ from types import SimpleNamespace
 import pytest
 
 import sweeps
-from sweeps import folders, session, sweep
-from sweeps.config import load_job
+from sweeps.engine import driver
 from sweeps.errors import InputError, SweepError
-from sweeps.ledger import Ledger
-from sweeps.pool import InProcessPool
-from sweeps.reporting import Publisher
-from sweeps.runner import Runner
+from sweeps.folder import Ledger, paths
+from sweeps.jobs.finding import find_folder
+from sweeps.project.job import load_job
 from sweeps.tasks import Burst, Phase
+from sweeps.tracking.publisher import Publisher
+from sweeps.workers.pool import InProcessPool
+from sweeps.workers.runner import Runner
 from tests.faults.project import Project, assert_budget_ran_once, everything_in, records_in
 from tests.support import QUADRATIC, command_environment, stability
 
@@ -47,21 +48,21 @@ def alone(monkeypatch, tmp_path):
 def project(tmp_path, monkeypatch):
     with Project(tmp_path, bursts=16) as project:
         monkeypatch.chdir(project.path)
-        sweep.start(load_job("sweep.yaml"), open_pool=here)
+        driver.start(load_job("sweep.yaml"), open_pool=here)
         yield project
 
 
 def test_resume_extends_a_finished_sweep_and_keeps_its_bursts(project):
     before = records_in(project.folder)
-    result = sweep.resume(project.folder, changes={"bursts": 24}, open_pool=here)
+    result = driver.resume(project.folder, changes={"bursts": 24}, open_pool=here)
     assert records_in(project.folder)[: len(before)] == before
     assert_budget_ran_once(project.folder, 24)
     assert sum(result.outcomes.values()) == 24
     assert result.recommend().confirmed
     with pytest.raises(InputError, match="24 have run already"):
-        sweep.resume(project.folder, changes={"bursts": 20}, open_pool=nowhere)
+        driver.resume(project.folder, changes={"bursts": 20}, open_pool=nowhere)
     with pytest.raises(InputError, match="bursts: expected a whole number"):
-        sweep.resume(project.folder, changes={"bursts": -1}, open_pool=nowhere)
+        driver.resume(project.folder, changes={"bursts": -1}, open_pool=nowhere)
 
 
 @pytest.mark.parametrize(
@@ -72,28 +73,28 @@ def test_resume_is_refused_after_a_file_changed_until_it_is_changed_back(project
     original, before = file.read_text(), everything_in(project.folder)
     file.write_text(f"{original}\n")
     with pytest.raises(InputError, match=f"The {kind} has changed .*{name}"):
-        sweep.resume(project.folder, changes={"bursts": 20}, open_pool=nowhere)
+        driver.resume(project.folder, changes={"bursts": 20}, open_pool=nowhere)
     assert everything_in(project.folder) == before
     with pytest.raises(InputError, match=f"The {kind} has changed"):
-        sweep.resume(project.folder, open_pool=nowhere)
+        driver.resume(project.folder, open_pool=nowhere)
     with pytest.raises(InputError, match=f"The {kind} has changed"):
-        sweep.confirm(project.folder, risk=0.05, pinned={"batch_size": 8}, open_pool=nowhere)
+        driver.confirm(project.folder, risk=0.05, pinned={"batch_size": 8}, open_pool=nowhere)
     file.write_text(original)
-    sweep.resume(project.folder, changes={"bursts": 20}, open_pool=here)
+    driver.resume(project.folder, changes={"bursts": 20}, open_pool=here)
     assert_budget_ran_once(project.folder, 20)
 
 
 def test_a_missing_workload_is_named_and_costs_no_bursts(project):
     (project.path / "train.py").unlink()
     with pytest.raises(InputError, match=r"train\.py, which is missing"):
-        sweep.resume(project.folder, changes={"bursts": 20}, open_pool=nowhere)
-    assert sweep.resume(project.folder, open_pool=nowhere).recommend().confirmed
+        driver.resume(project.folder, changes={"bursts": 20}, open_pool=nowhere)
+    assert driver.resume(project.folder, open_pool=nowhere).recommend().confirmed
 
 
 def test_a_pinned_recommendation_can_be_confirmed_later(project):
     pinned = {"batch_size": 8, "learning_rate": 0.011}
     assert not sweeps.load().recommend(risk=0.3, **pinned).confirmed
-    sweep.confirm(project.folder, risk=0.3, pinned=pinned, open_pool=here)
+    driver.confirm(project.folder, risk=0.3, pinned=pinned, open_pool=here)
     assert sweeps.load().recommend(risk=0.3, **pinned).confirmed
     assert_budget_ran_once(project.folder, 16)
 
@@ -103,7 +104,7 @@ def test_a_damaged_answer_is_rebuilt_from_the_ledger_without_a_worker(project):
     (project.folder / "boundary.json").write_text('{"format": 1, "na')
     with pytest.raises(InputError, match="damaged"):
         sweeps.load()
-    sweep.resume(project.folder, open_pool=nowhere)
+    driver.resume(project.folder, open_pool=nowhere)
     assert sweeps.load().recommend() == before
 
 
@@ -140,7 +141,7 @@ def test_a_damaged_or_newer_sweep_is_refused_and_left_as_it_is(project, spoil, m
     with pytest.raises(InputError, match=message):
         sweeps.resume(project.folder, bursts=20, progress=False)
     with pytest.raises(InputError, match="already holds a sweep"):
-        sweep.start(load_job("sweep.yaml"), out=project.folder, open_pool=nowhere)
+        driver.start(load_job("sweep.yaml"), out=project.folder, open_pool=nowhere)
     assert everything_in(project.folder) == before
 
 
@@ -155,16 +156,16 @@ def test_a_failed_sweep_is_refused_and_points_to_the_last_answer(project):
     good = project.folder
     project.order("raise")
     with pytest.raises(SweepError, match="the disk melted"):
-        sweep.start(load_job("sweep.yaml", {"name": "broken"}), open_pool=here)
+        driver.start(load_job("sweep.yaml", {"name": "broken"}), open_pool=here)
     with pytest.raises(InputError, match=rf"(?s)broken.* failed: .*the disk melted.*{good.name}"):
         sweeps.load()
-    assert folders.find_folder(None, failed_too=True).name.startswith("broken")
+    assert find_folder(None, failed_too=True).path.name.startswith("broken")
 
 
 def test_a_file_that_cannot_be_written_gives_a_clear_error_and_keeps_the_old_one(tmp_path):
     (tmp_path / "answer").mkdir()
     with pytest.raises(SweepError, match=r"Cannot write .*answer.*stability resume"):
-        folders.write_whole(tmp_path / "answer", "text")
+        paths.write_whole(tmp_path / "answer", "text")
     assert [path.name for path in tmp_path.iterdir()] == ["answer"]
 
 
@@ -172,7 +173,7 @@ def test_a_file_that_cannot_be_written_gives_a_clear_error_and_keeps_the_old_one
 def clocked(monkeypatch):
     """A pool in which 200 steps take one second of a clock that nothing else moves."""
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("sweeps.engine.clock.time", SimpleNamespace(monotonic=lambda: clock.now))
 
     class Clocked(InProcessPool):
         def receive(self, timeout_seconds):
@@ -188,29 +189,29 @@ def clocked(monkeypatch):
 
 def test_a_time_budget_ends_the_search_in_time_to_confirm_and_resume_runs_the_rest(clocked):
     job = load_job(QUADRATIC, {"bursts": 90, "confirm_seeds": 2, "time_budget_seconds": 100})
-    result = sweep.start(job, open_pool=clocked.pool)
+    result = driver.start(job, open_pool=clocked.pool)
     done = sum(result.outcomes.values())
     assert 70 <= clocked.now <= 100
     assert 50 <= done < 90
     assert result.recommend().confirmed
     assert f"The time budget ended the sweep after {done} of 90 bursts" in result.notes[-1]
 
-    result = sweep.resume(result.folder, open_pool=clocked.pool)
+    result = driver.resume(result.folder, open_pool=clocked.pool)
     assert_budget_ran_once(result.folder, 90)
     assert not any("time budget" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(("seconds", "bursts"), [(4.5, 3), (45, 20)], ids=["bracketing", "confirmation"])
 def test_a_time_budget_that_ends_midway_gives_an_unconfirmed_answer(clocked, seconds, bursts):
-    result = sweep.start(load_job(QUADRATIC, {"bursts": 20, "time_budget_seconds": seconds}), open_pool=clocked.pool)
+    result = driver.start(load_job(QUADRATIC, {"bursts": 20, "time_budget_seconds": seconds}), open_pool=clocked.pool)
     assert sum(result.outcomes.values()) == bursts
     assert clocked.now <= seconds + 10  # the run that was under way
     assert not getattr(result.recommend(), "confirmed", False)
     assert "time budget" in result.notes[-1]
     with Ledger(result.folder) as ledger:  # ranges from a bracket that was cut short must not bind a resumption
-        assert (ledger.fact("space") is None) == (bursts < 20)
+        assert (ledger.facts.space is None) == (bursts < 20)
 
-    resumed = sweep.resume(result.folder, changes={"time_budget_seconds": 1000}, open_pool=clocked.pool)
+    resumed = driver.resume(result.folder, changes={"time_budget_seconds": 1000}, open_pool=clocked.pool)
     assert resumed.boundary.space.learning_rate.low < 0.1 < 2 < resumed.boundary.space.learning_rate.high
     assert_budget_ran_once(result.folder, 20)
     assert resumed.recommend().confirmed
@@ -218,8 +219,8 @@ def test_a_time_budget_that_ends_midway_gives_an_unconfirmed_answer(clocked, sec
 
 def test_a_time_budget_too_short_for_one_burst_says_so(clocked):
     with pytest.raises(SweepError, match="ended before the first burst"):
-        sweep.start(load_job(QUADRATIC, {"time_budget_seconds": 0.5}), out="out", open_pool=clocked.pool)
-    with Ledger(folders.find_folder("out")) as ledger:
+        driver.start(load_job(QUADRATIC, {"time_budget_seconds": 0.5}), out="out", open_pool=clocked.pool)
+    with Ledger(find_folder("out")) as ledger:
         assert [record for record in ledger.records() if record.burst.phase is Phase.SEARCH] == []
 
 
@@ -227,7 +228,9 @@ def test_answering_from_a_folder_loads_no_heavy_library(project, tmp_path):
     shutil.copytree(project.folder, tmp_path / "copy")
     heavy = ("tensorflow", "ray", "mlflow", "optuna", "pydantic", "matplotlib")
     code = (
-        "import sys, sweeps.cli, sweeps.status; result = sweeps.load('copy'); result.recommend(); result.check();"
-        f"sweeps.status.status_of(result.folder); print([name for name in {heavy} if name in sys.modules])"
+        "import sys, sweeps.cli, sweeps.jobs.status as status;"
+        "result = sweeps.load('copy'); result.recommend(); result.check();"
+        f"status.status_of(status.SweepFolder(result.folder));"
+        f"print([name for name in {heavy} if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=command_environment()) == b"[]\n"

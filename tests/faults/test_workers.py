@@ -5,8 +5,8 @@ import re
 import pytest
 
 from stability import Outcome
-from sweeps import folders
 from sweeps.cluster.leases import MAX_ATTEMPTS
+from sweeps.folder import SweepFolder
 from tests.faults.project import Project, assert_budget_ran_once, everything_in, records_in, wait_until
 from tests.faults.servers import mlflow_client, runs_in
 from tests.support import QUADRATIC, strict_json
@@ -75,7 +75,7 @@ def test_a_sweep_of_nothing_but_errors_stops_early_with_the_traceback_and_no_tok
         project.order("raise")
         hold = project.order("hold", 1)
         driver = project.start("sweep", "sweep.yaml")
-        wait_until(lambda: folders.mlflow_link(project.folder), "the MLflow run")
+        wait_until(lambda: SweepFolder(project.folder).link, "the MLflow run")
         hold.unlink()
         _, said = project.finish(driver, status=3)
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import sweeps
-from sweeps.ledger import FORMAT, Ledger
+from sweeps.folder import Ledger
+from sweeps.folder.ledger import FORMAT
 from sweeps.tasks import Phase
 from tests.faults.project import assert_budget_ran_once, records_in
 from tests.support import answer

@@ -14,9 +14,9 @@ import pytest
 
 import sweeps
 from stability import Outcome
-from sweeps.replay import replay
+from sweeps.workers.replay import replay
 from tests.faults.project import records_in
-from tests.reporting.samples import records_of
+from tests.report.samples import records_of
 from tests.support import answer, command_environment, sweep_in_process
 
 STORED = Path(__file__).parent / "format_2"

@@ -1,5 +1,7 @@
 """The other side of the comparisons: plain Keras, given a burst's first weights and its batches."""
 
+from dataclasses import replace
+
 import keras
 import numpy as np
 
@@ -32,7 +34,7 @@ class Losses(keras.callbacks.Callback):
 
 
 def first_variables(trainer, seed, init_scale):
-    trainer.restart(seed, init_scale)
+    trainer.start(replace(trainer.own, init_scale=init_scale), seed, trainer.config.steps)
     return [variable.numpy() for variable in trainer.built.model.variables]
 
 

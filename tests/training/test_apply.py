@@ -13,10 +13,10 @@ from keras.optimizers import SGD, Adam, LossScaleOptimizer, schedules
 
 import sweeps
 from stability import Settings
-from sweeps import stored
-from sweeps.config import load_job
-from sweeps.ledger import Ledger
-from sweeps.result import Result
+from sweeps.folder import Ledger
+from sweeps.project import recorded
+from sweeps.project.job import load_job
+from sweeps.report.result import Result
 from sweeps.training.internals import given_rate
 from sweeps.training.schedule import ScaledSchedule
 from tests.support import ROOT, command_environment, profile_of, runner_for
@@ -167,7 +167,7 @@ def test_another_models_sweep_is_warned_of(warnings_of, model, profile, words):
 def test_the_swept_model_gets_no_warning_until_its_batch_size_or_its_files_change(warnings_of, tmp_path):
     (tmp_path / "train.py").write_text("")
     with Ledger(tmp_path, create=True) as ledger:
-        stored.record_job(ledger, load_job(f"{tmp_path}/train.py:build"))
+        recorded.record_job(ledger, load_job(f"{tmp_path}/train.py:build"))
     unbuilt = keras.Sequential([keras.layers.Dense(1)])
     unbuilt.compile(SGD(BUILT_IN[0]), "mse")
     model = compiled(SGD(BUILT_IN[0]))

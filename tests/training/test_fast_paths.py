@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from stability import Outcome, Settings, label
-from sweeps.training import batches
-from sweeps.training.arrays import ArraySource
+from sweeps.training.data import batches
+from sweeps.training.data.arrays import ArraySource
 from tests.training.plain import burst, confirmation, trainer_for
 from tests.workloads import forms
 

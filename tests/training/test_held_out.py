@@ -12,9 +12,9 @@ from sklearn.neural_network import MLPClassifier
 
 from stability import Outcome, Settings, label
 from stability.comparison import CHECKPOINTS
-from sweeps.summary import recommendation_values
+from sweeps.answer.summary import recommendation_values
 from sweeps.tasks import Burst, Phase
-from tests.reporting.samples import records_of
+from tests.report.samples import records_of
 from tests.support import command_environment, profile_of, run_burst, runner_for, sweep_in_process
 from tests.training.plain import confirmation, trainer_for
 

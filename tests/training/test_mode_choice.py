@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sweeps.examples import digits
-from sweeps.training import mode_choice
+from sweeps.training.burst import mode_choice
 from tests.training.plain import trainer_for
 
 
@@ -18,7 +18,7 @@ class Machine:
         self.wall = self.cpu = 0.0
         self.compiled = False
 
-    def train(self, runs, *, mode, clip):
+    def train(self, runs, *, mode, clipped):
         (run,) = runs
         seconds = self.call + run.stop * self.step[mode]
         compiling = mode == "xla" and not self.compiled

@@ -8,9 +8,9 @@ import pytest
 
 import sweeps
 from stability import Outcome, Settings, label
+from sweeps.answer.summary import summary
 from sweeps.errors import InputError
-from sweeps.ledger import Ledger
-from sweeps.summary import summary
+from sweeps.folder import Ledger
 from sweeps.tasks import Phase
 from tests.support import WORKLOADS, profile_of, run_burst, runner_for, sweep_in_process
 from tests.training.plain import Losses, burst, confirmation, first_variables, trainer_for

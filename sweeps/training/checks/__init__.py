@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import wraps
 from typing import Any
+from unittest import mock
 
 import tensorflow as tf
 
@@ -13,10 +14,10 @@ from stability.diagnosis import Code, Diagnosis, Finding
 from sweeps.config import Config
 from sweeps.errors import InputError
 from sweeps.tasks import Diagnose
-from sweeps.training.built import Build, Built, build_workload
 from sweeps.training.checks.examination import Examination
 from sweeps.training.checks.graphs import plain_error
-from sweeps.training.streams import StreamSource
+from sweeps.training.data.streams import StreamSource
+from sweeps.training.model.built import Build, Built, build_workload
 
 # A second round that only looks for row numbers gets what is left of the budget, but no less than this share.
 SECOND_ROUND_SHARE = 0.5
@@ -75,10 +76,5 @@ def _reordering(*, act: bool) -> Iterator[list[str]]:
 
         return method
 
-    for name in originals:
-        setattr(tf.data.Dataset, name, watched(name))
-    try:
+    with mock.patch.multiple(tf.data.Dataset, **{name: watched(name) for name in originals}):
         yield calls
-    finally:
-        for name, original in originals.items():
-            setattr(tf.data.Dataset, name, original)

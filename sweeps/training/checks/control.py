@@ -12,11 +12,11 @@ import tensorflow as tf
 
 from stability.faults import culprits
 from sweeps.tasks import Mode
-from sweeps.training import batches
 from sweeps.training.checks.gauges import Gauge
 from sweeps.training.checks.step import Reading, Step
 from sweeps.training.checks.unreachable import EXCESSES
 from sweeps.training.checks.walk import Piece
+from sweeps.training.data import batches
 
 # After this many failed steps the fault is common, and more of them would say nothing new.
 MAX_FAILED_STEPS = 64
@@ -175,7 +175,7 @@ class Control:
 
     def curing_scale(self, scales: Sequence[float], is_cured: Callable[[], bool]) -> float | None:
         for scale in scales:
-            with self.step.init_scaled(scale):
+            with self.step.scaled_by(scale):
                 if is_cured():
                     return scale
         return None

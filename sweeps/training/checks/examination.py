@@ -8,13 +8,12 @@ import numpy as np
 
 from stability.diagnosis import Code, Diagnosis, Finding, counted
 from stability.exclusion import Exclusion
+from stability.settings import INIT_SCALE
 from sweeps.config import Config
+from sweeps.config.ranges import batch_sizes, scale_range
 from sweeps.errors import InputError
-from sweeps.plan import DEFAULT_INIT_SCALES, batch_sizes
 from sweeps.tasks import Diagnose, Mode
 from sweeps.training import internals
-from sweeps.training.arrays import ArraySource
-from sweeps.training.built import Built
 from sweeps.training.checks import batch_norm, graphs, modes, scales, small_batches, weights
 from sweeps.training.checks.broadcasting import mixed_rows
 from sweeps.training.checks.control import KEPT_STEPS, Control
@@ -26,7 +25,9 @@ from sweeps.training.checks.scan import Confirmed, ValueScan
 from sweeps.training.checks.step import Step
 from sweeps.training.checks.stuck_rows import stuck_rows
 from sweeps.training.checks.walk import Piece, StreamWalk, array_chunks, array_epoch
-from sweeps.training.streams import StreamSource
+from sweeps.training.data.arrays import ArraySource
+from sweeps.training.data.streams import StreamSource
+from sweeps.training.model.built import Built
 
 # By these shares of the budget the scan of arrays, the control and the reading of a stream are over.
 SCAN_SHARE, CONTROL_SHARE, STREAM_SHARE = 0.3, 0.6, 0.8
@@ -51,9 +52,9 @@ class Examination:
         source, own = built.source, built.source.own_batch_size
         self._sizes = [own] if source.fixed_batch_size else [int(size) for size in batch_sizes(config, own).points]
         size = min(self._sizes, key=lambda size: abs(math.log(size / own)))
-        axis, swept_scales = config.space.batch_size, config.space.init_scale or DEFAULT_INIT_SCALES
+        axis, swept_scales = config.space.batch_size, scale_range(config)
         self._in_use = {int(size) for size in axis.points} if axis else {own}
-        lows = {scale for scale in (DEFAULT_INIT_SCALES.low, swept_scales.low) if scale < 1}
+        lows = {scale for scale in (min(INIT_SCALE.usual), swept_scales.low) if scale < 1}
         self._smaller, self._larger = sorted(lows, reverse=True), [swept_scales.high] * (swept_scales.high > 1)
         self._step = Step(built, graphs.Names(built.model, swept.model))
         self._control = Control(self._step, mode=users_mode(built, config), batch_size=size)
@@ -174,7 +175,7 @@ class Examination:
         explained = explain_failures(
             control,
             failed,
-            init_scales=self._smaller,
+            smaller_inits=self._smaller,
             largest_size=max(map(self._shortest, self._sizes)),
             extreme=self._values.extreme_rows,
             deadline=self._deadline(1.0),

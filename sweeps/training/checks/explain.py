@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from stability.diagnosis import Code, Finding, counted, kept_rows, name_rows
-from stability.space import show
+from stability.settings import show
 from sweeps.training.checks import graphs
 from sweeps.training.checks.causes import FIX_DATA, Cause, cause_of, fitting
 from sweeps.training.checks.control import Control, Taken
@@ -34,7 +34,7 @@ def explain_failures(
     control: Control,
     failed: Sequence[Taken],
     *,
-    init_scales: Sequence[float],
+    smaller_inits: Sequence[float],
     largest_size: int,
     extreme: Collection[int],
     deadline: float,
@@ -84,7 +84,7 @@ def explain_failures(
                 blame += f" Only batches of over {limit:,} rows are likely to avoid it."
         # A smaller init only postpones the overflow of an extreme value, because weights grow.
         postponed = finding.code == Code.NON_FINITE_STATISTICS or any(row in extreme for row in rows)
-        scale = None if small or postponed or steps[0].reading.error else control.cured_by_init(steps, init_scales)
+        scale = None if small or postponed or steps[0].reading.error else control.cured_by_init(steps, smaller_inits)
         if scale:
             blame += f" At init_scale {show(scale)} those steps are finite."
         elif not small and math.isfinite(steps[0].reading.loss) and not math.isfinite(steps[0].reading.norm):

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -94,11 +95,8 @@ def loss_calls() -> Iterator[list[LossCall]]:
             calls.append(LossCall(loss=loss, name=name, targets=y_true, outputs=y_pred, weights=sample_weight))
         return original(loss, y_true, y_pred, sample_weight)
 
-    keras.losses.Loss.__call__ = noting
-    try:
+    with mock.patch.object(keras.losses.Loss, "__call__", noting):
         yield calls
-    finally:
-        keras.losses.Loss.__call__ = original
 
 
 def _size(tensor: Any) -> tf.Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from stability.diagnosis import Code, Finding, counted
-from stability.space import show
+from stability.settings import show
 from sweeps.training import internals
 from sweeps.training.checks import blockages
 from sweeps.training.checks.control import Control

@@ -10,8 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from sweeps.training import batches, internals
-from sweeps.training.batches import Batch
+from sweeps.training import internals
+from sweeps.training.data import batches
+from sweeps.training.data.batches import Batch
 
 # These hand on their first input's values, at most in another shape or type.
 CARRIERS = {"Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose", "Cast", "StopGradient", "EnsureShape"}

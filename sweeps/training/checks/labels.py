@@ -15,13 +15,13 @@ import tensorflow as tf
 
 from stability.diagnosis import Code, Finding, kept_rows
 from stability.faults import LabelFault, label_fault
-from sweeps.training.batches import Batch
 from sweeps.training.checks import graphs
 from sweeps.training.checks.control import Control
 from sweeps.training.checks.gauges import DENSE_ENTROPY, SPARSE_ENTROPY, Gauge, Kind, empty_rows
 from sweeps.training.checks.scan import Confirmed, Flagged
 from sweeps.training.checks.step import Step
 from sweeps.training.checks.walk import CHUNK_BYTES, Piece
+from sweeps.training.data.batches import Batch
 
 SHOWN_VALUES, KEPT_VALUES = 4, 256
 # Resizing a mask leaves values this far outside 0 to 1, which does no harm.

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from stability.diagnosis import Code, Finding, kept_rows, name_rows
-from sweeps.training import batches
-from sweeps.training.batches import Batch
 from sweeps.training.checks.causes import cause_of
 from sweeps.training.checks.control import Control, Taken
 from sweeps.training.checks.origin import find_origin
 from sweeps.training.checks.walk import Piece
+from sweeps.training.data import batches
+from sweeps.training.data.batches import Batch
 
 # Flagged rows are listed up to this many, and only counted beyond it.
 MAX_FLAGGED = 100_000

@@ -14,16 +14,17 @@ import tensorflow as tf
 from stability.outcome import SPENT_LOSS_SCALE
 from stability.space import Floats
 from sweeps.errors import InputError
+from sweeps.project.workload import users_code
 from sweeps.tasks import Mode
-from sweeps.training import batches, internals
-from sweeps.training.batches import Batch
-from sweeps.training.built import Built
+from sweeps.training import internals
+from sweeps.training.burst.loop import step_loss
 from sweeps.training.checks import gauges, graphs, unreachable
 from sweeps.training.checks.gauges import Gauge, LossCall
 from sweeps.training.checks.graphs import Names
-from sweeps.training.initial import draw, random_weights, seed_states
-from sweeps.training.loop import step_loss
-from sweeps.workload import users_code
+from sweeps.training.data import batches
+from sweeps.training.data.batches import Batch
+from sweeps.training.model.built import Built
+from sweeps.training.model.initial import draw, random_weights, seed_states
 
 # Loss scaling backs off until gradients fit float16, so they count as non-finite only at each of these scales.
 LOSS_SCALES = (1.0, 2.0**-7, 2 * SPENT_LOSS_SCALE)
@@ -121,7 +122,7 @@ class Step:
         for variable, value in self._saved:
             variable.value.assign(value)
 
-    def init_scaled(self, scale: float) -> contextlib.AbstractContextManager[None]:
+    def scaled_by(self, scale: float) -> contextlib.AbstractContextManager[None]:
         return self.changed(self._drawn, lambda _, value: value * scale)
 
     def redrawn(self, seed: int) -> contextlib.AbstractContextManager[None]:

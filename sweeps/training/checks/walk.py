@@ -15,12 +15,12 @@ import tensorflow as tf
 from stability.diagnosis import Code, Finding, counted, kept_rows, name_rows
 from sweeps.errors import InputError
 from sweeps.tasks import Mode
-from sweeps.training import batches
-from sweeps.training.arrays import ArraySource
-from sweeps.training.batches import Batch
 from sweeps.training.checks.graphs import plain_error
 from sweeps.training.checks.step import Step
-from sweeps.training.streams import StreamSource, is_empty
+from sweeps.training.data import batches
+from sweeps.training.data.arrays import ArraySource
+from sweeps.training.data.batches import Batch
+from sweeps.training.data.streams import StreamSource, is_empty
 
 # Arrays are scanned in chunks of about this size.
 CHUNK_BYTES = 4 * 2**20

@@ -1,0 +1,1 @@
+"""What a sweep found, as values and in words."""

@@ -1,0 +1,203 @@
+"""A finished sweep's answers, and their file `boundary.json`. Reading it needs only NumPy and SciPy."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from stability import Boundary, Outcome, Recommendation, Settings, Verdict, longer_runs
+from stability.advice import Adviser
+from stability.boundary import DEFAULT_RISK
+from stability.ceiling import Ceiling
+from stability.comparison import Comparison
+from stability.diagnosis import Diagnosis
+from stability.drift import Drift
+from stability.recommendation import Confirmation, recommend
+from stability.settings import SETTING_NAMES
+from stability.stored import IF_ABSENT, Stored
+from sweeps.config.values import read_named
+from sweeps.errors import InputError, SweepError
+from sweeps.folder import Ledger, Location, SweepFolder, write_whole
+from sweeps.tasks import LABEL_RULE, Phase, Profile
+
+# Format 2 only adds fields with defaults, but a reader that ignored them would call more settings safe.
+FORMAT = 2
+NO_OWN_RATE = "The workload states no learning rate above 0, so there is none to judge. Give one with --learning-rate."
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Answer(Stored):
+    """All that a sweep found, and the questions that it answers."""
+
+    folder: Path
+    name: str
+    steps: int
+    profile: Profile
+    boundary: Boundary  # its ceilings always follow from the fields below
+    outcomes: dict[Outcome, int]  # of the bursts; the errors include those of long runs
+    confirmations: tuple[Confirmation, ...] = ()
+    diagnosis: Diagnosis = Diagnosis()  # noqa: RUF009 - it is frozen
+    failure_pattern: str = ""
+    notes: tuple[str, ...] = ()
+    drift: Drift | None = None  # measured only with `drift_runs`
+    comparisons: tuple[Comparison, ...] = ()
+    compared_runs: tuple[Confirmation, ...] = ()  # how the runs of those comparisons ended
+    long_run_errors: int = 0
+    rule: int = field(default=LABEL_RULE, metadata={IF_ABSENT: 1})
+
+    def __post_init__(self) -> None:
+        reasons = (self.fault, self.dead_end)
+        everywhere = [Ceiling(reason=reason, share=0.0) for reason in reasons if reason]
+        object.__setattr__(self, "boundary", replace(self.boundary, ceilings=(*everywhere, *self._long_run_ceilings)))
+
+    @property
+    def mlflow_run_id(self) -> str | None:
+        return SweepFolder(self.folder).run_id
+
+    @property
+    def bursts(self) -> int:
+        return sum(self.outcomes.values()) - self.long_run_errors
+
+    @property
+    def long_runs(self) -> tuple[Confirmation, ...]:
+        return (*self.compared_runs, *self.confirmations)
+
+    @property
+    def fault(self) -> str | None:
+        """The first fault that no setting cures, in words."""
+        faults = (finding for finding in self.diagnosis.findings if not finding.curable)
+        return next((f"No setting cures this fault: [{fault.code}] {fault.message}" for fault in faults), None)
+
+    @cached_property
+    def dead_end(self) -> str | None:
+        """Why nothing is safe, if long runs failed wherever they were tried."""
+        return longer_runs.no_way_out(self.boundary, self.long_runs)
+
+    @cached_property
+    def _long_run_ceilings(self) -> tuple[Ceiling, ...]:
+        return longer_runs.ceilings(self.boundary, self.long_runs, self.drift)
+
+    def recommend(self, *, risk: float = DEFAULT_RISK, **pinned: float | str | None) -> Recommendation | None:
+        """The settings to train with, with any given setting pinned. None if no safe settings learn.
+
+        They are the user's own if those are safe, unless others were shown to be better.
+        """
+        given = read_named({"risk": risk, **pinned})
+        if (question := frozenset(given.items())) not in self._answers:
+            found = None if self.dead_end and self.rule > 1 else self.next_to_confirm(given.pop("risk"), given)
+            self._answers[question] = found and replace(found, changed=self._changed(found.settings))
+        return self._answers[question]
+
+    def next_to_confirm(self, risk: float, pinned: Mapping[str, float | None]) -> Recommendation | None:
+        """The recommendation, even where all long runs so far have failed."""
+        if self.rule > 1:
+            return None if self.fault else self.adviser(risk=risk, pinned=pinned).recommendation()
+        # A sweep of the first rule keeps the recommendation that it was made with.
+        fit = replace(self.boundary, evidence=None, ceilings=())
+        return recommend(
+            fit, own=self.profile.own, risk=risk, pinned=pinned, confirmations=self.confirmations, drift=self.drift
+        )
+
+    def adviser(self, *, risk: float, pinned: Mapping[str, float | None], compared: bool = True) -> Adviser:
+        return Adviser(
+            boundary=replace(self.boundary, ceilings=self._long_run_ceilings),
+            own=self.present,
+            own_rate_known=self.knows_own_rate,
+            risk=risk,
+            pinned=pinned,
+            confirmations=self.confirmations,
+            comparison=self.comparison(pinned) if compared else None,
+        )
+
+    def comparison(self, pinned: Mapping[str, float | None]) -> Comparison | None:
+        """The comparison that was made with these pins, else the sweep's own."""
+        return next((one for pins in (pinned, {}) for one in self.comparisons if one.pinned == pins), None)
+
+    def _changed(self, settings: Settings) -> tuple[str, ...]:
+        unstated = {"learning_rate"} & set(self.profile.assumed)
+        own = self.profile.own
+        return tuple(n for n in SETTING_NAMES if n in unstated or getattr(settings, n) != getattr(own, n))
+
+    @cached_property
+    def _answers(self) -> dict[frozenset[tuple[str, Any]], Recommendation | None]:
+        """The summary, the map and the report all ask for the same recommendation."""
+        return {}
+
+    def check(self, *, risk: float = DEFAULT_RISK, **settings: float | str | None) -> Verdict:
+        """Whether settings are safe. One that is left out is the sweep's pinned value, else the workload's own."""
+        given = read_named({"risk": risk, **settings})
+        limit = given.pop("risk")
+        verdict = self.boundary.check(replace(self.present, **given), risk=limit)
+        if "learning_rate" not in given and not self.knows_own_rate:
+            ruled_out = not self.boundary.covers(verdict.settings) or self.fault or self.dead_end
+            reason = f"{NO_OWN_RATE} {verdict.reason}" if ruled_out else NO_OWN_RATE
+            return replace(verdict, safe=False, reason=reason, risk=None, risk_upper_bound=None, measured=False)
+        # Under a higher `risk`, bursts allow rates at which the ceilings were never asked about a failure.
+        return longer_runs.with_longer_runs(verdict, self.long_runs) if verdict.safe else verdict
+
+    @property
+    def knows_own_rate(self) -> bool:
+        return "learning_rate" not in self.profile.unstated(self.boundary.space)
+
+    @property
+    def present(self) -> Settings:
+        """The user's own settings, with those that the config pinned."""
+        return self.profile.within(self.boundary.space)
+
+    @property
+    def reference(self) -> Settings:
+        """Where the edge is quoted: the present settings, with the nearest swept value for any that was not swept."""
+        space, present = self.boundary.space, self.present
+        nearest = space.nearest(present)
+        return replace(present, **{name: getattr(nearest, name) for name in space.outside(present)})
+
+    def save(self) -> None:
+        stored = {one.name: getattr(self, one.name) for one in fields(self) if one.name != "folder"}
+        stored |= {"boundary": self.boundary.to_dict()}
+        text = json.dumps({"format": FORMAT} | stored, default=asdict, allow_nan=False, separators=(",", ":"))
+        write_whole(SweepFolder(self.folder).answer, text)
+
+    @classmethod
+    def load(cls, folder: Location) -> Self:
+        sweep = SweepFolder(Path(folder))
+        if not (path := sweep.answer).is_file():
+            if sweep.ledger.is_file():
+                raise InputError(
+                    f"The sweep in {folder} has no answer yet. See `stability status`, or `stability resume` it."
+                )
+            raise InputError(f"{folder} is not a sweep's folder: it has no {path.name}. Check the path.")
+        refuse_newer_format(sweep)
+        try:
+            stored = json.loads(path.read_text(encoding="utf-8"))
+            del stored["format"]
+            boundary = Boundary.from_dict(stored["boundary"])
+            read = {
+                "folder": sweep.path,
+                "boundary": boundary if boundary.evidence else _with_evidence(boundary, sweep),
+                "outcomes": {Outcome(name): count for name, count in stored["outcomes"].items()},
+            }
+            return cls.from_dict(stored | read)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+            raise InputError(
+                f"{path} is damaged ({type(error).__name__}: {error}). `stability resume` rebuilds it from the ledger."
+            ) from error
+
+
+def refuse_newer_format(folder: SweepFolder) -> None:
+    """A damaged answer can be rebuilt from the ledger, but one that a later version wrote must stay."""
+    with contextlib.suppress(OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        if (found := json.loads(folder.answer.read_text(encoding="utf-8"))["format"]) > FORMAT:
+            raise InputError(
+                f"{folder.answer} has format {found}, and this version reads {FORMAT}. Upgrade stability-sweep."
+            )
+
+
+def _with_evidence(boundary: Boundary, folder: SweepFolder) -> Boundary:
+    """Format 1 holds only the fit, so what its bursts allow is read from the ledger, where that is at hand."""
+    with contextlib.suppress(SweepError), Ledger(folder) as opened:
+        bursts = [record.observation for record in opened.settled_records() if record.burst.phase is not Phase.CONFIRM]
+        return boundary.with_evidence(bursts)
+    return boundary

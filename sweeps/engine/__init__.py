@@ -1,0 +1,1 @@
+"""Running a sweep. `stages.conduct` lists its stages in order."""

@@ -1,0 +1,49 @@
+"""The stages that turn runs into an answer: fit the boundary, and at the end add the notes and save it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stability import Boundary, Outcome, Space
+from stability.diagnosis import Diagnosis
+from sweeps.answer import failures
+from sweeps.config import Config, ranges
+from sweeps.engine import drift, long_runs, memory
+from sweeps.engine.runs import Runs
+from sweeps.folder import Ledger
+from sweeps.folder.table import write_table
+from sweeps.report.result import Result
+from sweeps.tasks import Phase, Profile
+
+
+def fit(config: Config, runs: Runs, ledger: Ledger, space: Space, profile: Profile, diagnosis: Diagnosis) -> Result:
+    records = runs.settled(Phase.BRACKET, Phase.SEARCH)
+    counts = Counter(record.outcome for record in records)
+    exclusions = [*memory.exclusions(runs.records.values(), space), *diagnosis.exclusions]
+    result = Result(
+        folder=ledger.folder.path,
+        name=ledger.facts.name,
+        steps=config.steps,
+        profile=profile,
+        boundary=Boundary.fit(space, [one.observation for one in records], exclusions=exclusions, seed=config.seed),
+        outcomes={outcome: counts[outcome] for outcome in Outcome},
+        diagnosis=diagnosis,
+        failure_pattern=failures.failure_pattern(records),
+        rule=runs.rule,
+    )
+    return long_runs.updated(config, runs, ledger, result)
+
+
+def conclude(config: Config, runs: Runs, ledger: Ledger, result: Result, time_notes: Sequence[str] = ()) -> Result:
+    result = long_runs.updated(config, runs, ledger, result)
+    notes = (
+        *filter(None, [result.boundary.rate_free_failures()]),
+        *result.profile.notes,
+        *ranges.notes(result.boundary.space, result.profile),
+        *failures.warnings(runs.settled(*Phase), result),
+        *time_notes,
+    )
+    result = drift.with_drift(config, ledger.facts, replace(result, notes=notes))
+    write_table(ledger.folder, ledger.settled_records())
+    result.save()
+    return result

@@ -1,0 +1,43 @@
+"""The start of the search: bracket the edge in one slice, and from that fix the ranges that the config left open."""
+
+from dataclasses import replace
+
+from stability import Outcome, Settings, Space
+from stability.bracket import budget, next_rates
+from stability.diagnosis import Diagnosis
+from sweeps.config import Config, ranges
+from sweeps.engine import memory
+from sweeps.engine.runs import Runs
+from sweeps.folder import Record
+from sweeps.tasks import Phase, Profile
+
+
+def bracket(config: Config, runs: Runs, profile: Profile, diagnosis: Diagnosis) -> None:
+    while True:
+        start, records = _slice(config, runs, profile, diagnosis)
+        tried = [record.observation for record in records]
+        rates = next_rates(tried, start=start.learning_rate, allowed=config.space.learning_rate)
+        if not (rates := rates[: max(budget(config.bursts) - len(runs.of(Phase.BRACKET)), 0)]):
+            return
+        settings = [replace(start, learning_rate=rate) for rate in rates]
+        runs.wait_for(runs.launch(Phase.BRACKET, settings, steps=config.steps, mode=profile.mode), stage=Phase.BRACKET)
+
+
+def space_around(config: Config, runs: Runs, profile: Profile, diagnosis: Diagnosis) -> Space:
+    _, records = _slice(config, runs, profile, diagnosis)
+    survivors = [record for record in records if record.outcome in (Outcome.STABLE, Outcome.SLOW)]
+    best = min(survivors, key=lambda record: record.observation.final_loss or 0.0, default=None)
+    tried = [record.observation for record in records or runs.settled(Phase.BRACKET)]
+    return ranges.swept_space(
+        config, profile, _ruled_out(diagnosis), bracketed=tried, clip_size=best.clip_size if best else None
+    )
+
+
+def _slice(config: Config, runs: Runs, profile: Profile, diagnosis: Diagnosis) -> tuple[Settings, list[Record]]:
+    """The slice to bracket, which moves if its batch size runs out of memory, and the bursts that ran there."""
+    start = ranges.bracket_slice(config, profile, _ruled_out(diagnosis), below=memory.too_large(runs.records.values()))
+    return start, [one for one in runs.settled(Phase.BRACKET) if one.burst.settings.batch_size == start.batch_size]
+
+
+def _ruled_out(diagnosis: Diagnosis) -> set[int]:
+    return {exclusion.batch_size for exclusion in diagnosis.exclusions}

@@ -1,0 +1,62 @@
+"""A sweep's time budget, and the display of its progress."""
+
+import math
+import time
+
+from sweeps.config import Config
+from sweeps.errors import SweepError
+from sweeps.tasks import CONFIRM_FACTOR, Phase, Tick, Watcher
+
+# Under a time budget, confirmation gets what it should need with this margin, but at most this share of the whole.
+CONFIRM_MARGIN, MAX_CONFIRM_SHARE = 1.5, 0.4
+# The opening checks get at most this share, so that most is left for bursts.
+MAX_DIAGNOSE_SHARE = 0.2
+# This share is kept for the last fit, and for what the bursts' own times do not show.
+FIT_SHARE = 0.1
+
+
+class OutOfTime(Exception):
+    """The time budget ended while workers were awaited."""
+
+
+class Clock:
+    def __init__(self, config: Config, watcher: Watcher | None = None) -> None:
+        self.show = watcher or (lambda _: None)
+        self.out_of_time = False
+        self._budget = config.time_budget_seconds or math.inf
+        self._deadline = time.monotonic() + self._budget
+        self._ended_in = ""
+        self.diagnose_seconds = min(config.diagnose_seconds, MAX_DIAGNOSE_SHARE * self._budget)
+
+    def waiting(self, tick: Tick) -> None:
+        """Show the progress of a stage that waits for workers, and end it if the time is up."""
+        self.show(tick)
+        if time.monotonic() > self._deadline:
+            self.out_of_time, self._ended_in = True, tick.stage
+            raise OutOfTime
+
+    def allows(self, *, bursts: int, long_runs: int, workers: int, burst_seconds: float) -> bool:
+        """Whether so many bursts leave time for the long runs that follow them."""
+        confirming = CONFIRM_MARGIN * CONFIRM_FACTOR * math.ceil(long_runs / workers) * burst_seconds
+        reserve = min(confirming + FIT_SHARE * self._budget, MAX_CONFIRM_SHARE * self._budget)
+        self.out_of_time = time.monotonic() + reserve + burst_seconds * math.ceil(bursts / workers) > self._deadline
+        return not self.out_of_time
+
+    def notes(self, done: int, total: int) -> list[str]:
+        """What the budget cut short, given how many of the bursts are done."""
+        stages: dict[str, str] = {
+            Phase.DRIFT: "the runs that measure the drift",
+            Phase.COMPARE: "the comparison of settings",
+        }
+        when = (
+            f"during {stages.get(self._ended_in, 'confirmation')}"
+            if done >= total
+            else f"after {done} of {total} bursts"
+        )
+        return [f"The time budget ended the sweep {when}. `stability resume` runs the rest."] * self.out_of_time
+
+    def too_short(self) -> SweepError:
+        return SweepError(
+            f"The time budget of {self._budget:g} seconds ended before the first burst did. "
+            "Go on with `stability resume --time-budget SECONDS`."
+        )

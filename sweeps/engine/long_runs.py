@@ -1,0 +1,224 @@
+"""The stages that try settings in long runs: compare a shortlist, then confirm the choice."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from stability import Outcome, Settings
+from stability.boundary import DEFAULT_RISK
+from stability.comparison import Comparison, TrialRun, training_losses
+from stability.recommendation import MAX_CRASHES, MAX_FAILED_CONFIRMATIONS, Confirmation
+from sweeps.config import Config
+from sweeps.config.values import read_named
+from sweeps.engine import memory
+from sweeps.engine.runs import Runs, burst_seed
+from sweeps.folder import Ledger, Record
+from sweeps.folder.facts import ComparedRun
+from sweeps.report.result import Result
+from sweeps.tasks import CONFIRM_FACTOR, Burst, Phase, Tick
+
+# Runs that compare settings have no row among the bursts. Their numbers lie past those of all other runs.
+FIRST_NUMBER = 2 * 10**7
+# When long runs have crashed at this many settings, the cause is not in the settings.
+MAX_CRASHED_SETTINGS = 2
+
+Pins = dict[str, float | None]
+
+
+def seeds_to_confirm(config: Config) -> int:
+    """A sweep that confirmed nothing by itself confirms on request with the usual number."""
+    return int(config.confirm_seeds or Config.model_fields["confirm_seeds"].default)
+
+
+def try_out(
+    config: Config,
+    runs: Runs,
+    ledger: Ledger,
+    result: Result,
+    *,
+    risk: float = DEFAULT_RISK,
+    **pinned: float | str | None,
+) -> Result:
+    """Compare, then confirm the choice on fresh seeds; after a failure, step back and confirm anew."""
+    pins, result = read_named(pinned), updated(config, runs, ledger, result)
+    choice = result.next_to_confirm(risk=risk, pinned=pins)
+    if choice and not choice.confirmed and runs.compare_seeds:
+        result = _compare(config, runs, ledger, result, risk, pins)
+    for _ in range(MAX_FAILED_CONFIRMATIONS if config.confirm_seeds else 0):
+        choice = result.next_to_confirm(risk=risk, pinned=pins)
+        crashed = sum(tally.failed and not tally.failures for tally in result.confirmations)
+        if choice is None or choice.confirmed or crashed >= MAX_CRASHED_SETTINGS:
+            break
+        _confirm(config, runs, choice.settings, result)
+        result = updated(config, runs, ledger, result)
+    return result
+
+
+def updated(config: Config, runs: Runs, ledger: Ledger, result: Result) -> Result:
+    """The result with all that the ledger's long runs show."""
+    compared, boundary = _compared(ledger), result.boundary
+    records = [*runs.records.values(), *(run.record for run in compared)]
+    exclusions = {e.batch_size: e for e in (*memory.exclusions(records, boundary.space), *boundary.exclusions)}
+    trials = _tallies([run.record for run in compared], too_large=memory.too_large(records))
+    errors = [record.burst.phase for record in records if record.outcome is Outcome.ERROR]
+    return replace(
+        result,
+        boundary=replace(boundary, exclusions=tuple(exclusions[size] for size in sorted(exclusions))),
+        outcomes=result.outcomes | {Outcome.ERROR: len(errors)},
+        long_run_errors=errors.count(Phase.COMPARE) + errors.count(Phase.CONFIRM),
+        confirmations=_confirmations(config, runs),
+        comparisons=_comparisons(compared, held_out=result.profile.held_out is not None),
+        compared_runs=trials,
+    )
+
+
+def are_all_in(config: Config, runs: Runs, ledger: Ledger, result: Result) -> bool:
+    """Whether an answer has every long run that the ledger holds."""
+
+    def counts(answer: Result) -> list[int]:
+        return [sum(one.runs + one.crashes for one in kind) for kind in (answer.confirmations, answer.compared_runs)]
+
+    return counts(result) == counts(updated(config, runs, ledger, result))
+
+
+def _confirm(config: Config, runs: Runs, settings: Settings, result: Result) -> None:
+    """Run until the settings have passed or failed, or their batch size is found not to fit."""
+    wanted, steps = config.confirm_seeds, config.steps * CONFIRM_FACTOR
+    half = (wanted + 1) // 2 if runs.workers < wanted else wanted
+    while settings.batch_size < memory.too_large(runs.records.values()):
+        so_far = next((tally for tally in _confirmations(config, runs) if tally.settings == settings), None)
+        if so_far and (so_far.failed or so_far.passed):
+            return
+        # Half the seeds come first, so that settings which fail cost less.
+        done = so_far.runs if so_far else 0
+        wave = [settings] * ((half if done < half else wanted) - done)
+        numbers = runs.launch(Phase.CONFIRM, wave, steps=steps, mode=result.profile.mode)
+        runs.wait_for(numbers, stage=Phase.CONFIRM, earlier=done)
+
+
+def _confirmations(config: Config, runs: Runs) -> tuple[Confirmation, ...]:
+    too_large, wanted = memory.too_large(runs.records.values()), seeds_to_confirm(config)
+    tallies = _tallies(runs.settled(Phase.CONFIRM), too_large=too_large)
+    return tuple(replace(tally, complete=tally.runs >= wanted) for tally in tallies)
+
+
+def _tallies(records: Iterable[Record], *, too_large: float) -> tuple[Confirmation, ...]:
+    """Long runs grouped by their settings."""
+    groups: dict[tuple[Settings, int], list[Record]] = defaultdict(list)
+    for record in records:
+        # Too little memory rules out the batch size, not the rate.
+        if not (record.failure and record.burst.settings.batch_size >= too_large):
+            groups[record.burst.settings, record.burst.steps].append(record)
+    return tuple(_tally(settings, steps, group) for (settings, steps), group in groups.items())
+
+
+def _tally(settings: Settings, steps: int, records: Sequence[Record]) -> Confirmation:
+    crashes = [record.failure for record in records if record.failure]
+    failure_steps = [record.failure_step for record in records if record.failure_step is not None]
+    return Confirmation(
+        settings=settings,
+        steps=steps,
+        runs=len(records) - len(crashes),
+        failures=sum(record.outcome.diverged for record in records),
+        complete=False,
+        slow=sum(record.outcome is Outcome.SLOW for record in records),
+        crashes=len(crashes),
+        failure_step=statistics.median_low(failure_steps) if failure_steps else None,
+        error=crashes[0].headline if crashes else None,
+        traceback=crashes[0].traceback if len(crashes) >= MAX_CRASHES else None,
+    )
+
+
+def _compare(config: Config, runs: Runs, ledger: Ledger, result: Result, risk: float, pins: Pins) -> Result:
+    """One seed for the whole shortlist and the user's own settings, then the others for the finalists."""
+    profile, own = result.profile, result.present
+    held_out = profile.held_out is not None
+    # Training losses favour large batches, and a schedule that counts steps would not run its course with another.
+    shortlist = result.adviser(risk=risk, pinned=pins, compared=False).shortlist(
+        other_slices=held_out, other_batch_sizes=not profile.scheduled
+    )
+    if not shortlist:
+        return result
+    earlier = [run for run in _compared(ledger) if run.pinned == pins]
+    examples = config.steps * CONFIRM_FACTOR * _rows_per_step(result, shortlist[0])
+    examples = earlier[0].examples if earlier else examples
+    shown = [own] * (result.knows_own_rate and not pins and result.boundary.covers(own))
+    _run_all(config, runs, ledger, result, pins, examples, list(dict.fromkeys([*shortlist, *shown])), seeds=1)
+    finalists = updated(config, runs, ledger, result).adviser(risk=risk, pinned=pins).finalists()
+    _run_all(config, runs, ledger, result, pins, examples, finalists, seeds=runs.compare_seeds)
+    return updated(config, runs, ledger, result)
+
+
+def _rows_per_step(result: Result, settings: Settings) -> int:
+    return min(settings.batch_size, result.profile.rows or settings.batch_size)
+
+
+def _run_all(
+    config: Config,
+    runs: Runs,
+    ledger: Ledger,
+    result: Result,
+    pins: Pins,
+    examples: int,
+    rivals: Sequence[Settings],
+    *,
+    seeds: int,
+) -> None:
+    """Make whichever of these runs the ledger lacks."""
+    stored = _compared(ledger)
+    made = {(run.record.burst.settings, run.record.burst.seed) for run in stored if run.pinned == pins}
+    pairs = [(one, burst_seed(config.seed, FIRST_NUMBER + index)) for index in range(seeds) for one in rivals]
+    first = max((run.record.burst.number + 1 for run in stored), default=FIRST_NUMBER)
+    missing = [
+        Burst(
+            number=number,
+            phase=Phase.COMPARE,
+            settings=settings,
+            seed=seed,
+            steps=math.ceil(examples / _rows_per_step(result, settings)),
+            mode=result.profile.mode,
+        )
+        for number, (settings, seed) in enumerate((pair for pair in pairs if pair not in made), first)
+    ]
+    kept = list(stored)
+
+    def tick() -> Tick:
+        return Tick(stage=Phase.COMPARE, done=len(kept) - len(stored), total=len(missing))
+
+    for record, reply in runs.run_aside(missing, tick):
+        losses: tuple[float, ...] = ()
+        if reply.trace and not record.outcome.diverged:
+            losses = reply.held_out_losses if result.profile.held_out else training_losses(reply.trace.losses)
+        losses = losses if all(map(math.isfinite, losses)) else ()
+        kept.append(ComparedRun(pinned=pins, examples=examples, record=record, losses=losses))
+        ledger.note(comparisons=kept)
+
+
+def _compared(ledger: Ledger) -> list[ComparedRun]:
+    return sorted(ledger.facts.comparisons, key=lambda run: run.record.burst.number)
+
+
+def _comparisons(compared: Sequence[ComparedRun], *, held_out: bool) -> tuple[Comparison, ...]:
+    questions: dict[frozenset[tuple[str, float | None]], list[ComparedRun]] = defaultdict(list)
+    for run in compared:
+        questions[frozenset(run.pinned.items())].append(run)
+    return tuple(
+        Comparison(
+            pinned=runs[0].pinned,
+            examples=runs[0].examples,
+            held_out=held_out,
+            runs=tuple(
+                TrialRun(
+                    settings=run.record.burst.settings,
+                    seed=run.record.burst.seed,
+                    losses=run.losses,
+                    untrained_loss=run.record.observation.constant_loss or 0.0,
+                    crashed=run.record.failure is not None,
+                )
+                for run in runs
+            ),
+        )
+        for runs in questions.values()
+    )

@@ -1,0 +1,131 @@
+"""Number a sweep's runs, send them to workers, and record each answer once."""
+
+import itertools
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from stability import Outcome, Settings
+from sweeps.config import Config
+from sweeps.engine.clock import Clock
+from sweeps.errors import InputError, SweepError
+from sweeps.folder import Ledger, Record, settled
+from sweeps.tasks import Burst, Mode, Phase, Reply, Tick
+from sweeps.workers.pool import Pool
+
+POLL_SECONDS = 0.25
+# When so many bursts have all ended in an error, some of them in other slices than bracketing's, the rest would too.
+HOPELESS_ERRORS, HOPELESS_SLICES = 6, 3
+# A burst's cost is the median of this many, which passes over those that traced the model.
+RECENT_BURSTS = 15
+
+
+class Runs:
+    """The runs of a sweep under way. Those in the ledger count as done, so resuming is starting again."""
+
+    def __init__(self, config: Config, ledger: Ledger, pool: Pool, clock: Clock) -> None:
+        self._config, self._ledger, self._pool, self._clock = config, ledger, pool, clock
+        self.rule = ledger.facts.rule
+        self.records = {record.burst.number: record for record in ledger.records()}
+        self.swept = len(self.of(Phase.BRACKET, Phase.SEARCH))
+        self._diverged = sum(record.outcome.diverged for record in self.of(Phase.BRACKET, Phase.SEARCH))
+        self._recent_seconds: deque[float] = deque(maxlen=RECENT_BURSTS)
+        self._free = (number for number in itertools.count() if number not in self.records)
+
+    @property
+    def workers(self) -> int:
+        return self._pool.workers
+
+    @property
+    def all_crashed(self) -> bool:
+        return all(record.outcome is Outcome.ERROR for record in self.records.values())
+
+    @property
+    def compare_seeds(self) -> int:
+        """A sweep without long runs compares nothing, and neither did those of the first rule."""
+        return self._config.compare_seeds if self._config.confirm_seeds and self.rule > 1 else 0
+
+    def has_time_for(self, bursts: int) -> bool:
+        """Whether so many more bursts leave time for confirming the answer."""
+        if self._config.time_budget_seconds is None or not self._recent_seconds:
+            return True
+        long_runs = self._config.confirm_seeds + 2 * self.compare_seeds + self._config.drift_runs
+        seconds = statistics.median(self._recent_seconds)
+        return self._clock.allows(bursts=bursts, long_runs=long_runs, workers=self.workers, burst_seconds=seconds)
+
+    def of(self, *phases: Phase) -> list[Record]:
+        """The recorded bursts of these phases, in order, each with the outcome that its own trace gave."""
+        return [record for _, record in sorted(self.records.items()) if record.burst.phase in phases]
+
+    def settled(self, *phases: Phase) -> list[Record]:
+        """The same, with their final outcomes."""
+        return settled(self.of(*phases), self._config.constant_loss, among=self.of(Phase.BRACKET, Phase.SEARCH))
+
+    def numbered(
+        self, phase: Phase, settings: Iterable[Settings], numbers: Iterable[int], *, steps: int, mode: Mode
+    ) -> list[Burst]:
+        """Runs with these numbers, each with a seed of its own."""
+        seed = self._config.seed
+        return [
+            Burst(number=n, phase=phase, settings=one, seed=burst_seed(seed, n), steps=steps, mode=mode, rule=self.rule)
+            for one, n in zip(settings, numbers, strict=False)
+        ]
+
+    def launch(self, phase: Phase, settings: Iterable[Settings], *, steps: int, mode: Mode) -> list[int]:
+        """Start bursts, and return their numbers."""
+        bursts = self.numbered(phase, settings, self._free, steps=steps, mode=mode)
+        self._pool.submit(bursts)
+        return [burst.number for burst in bursts]
+
+    def wait_for(self, numbers: Sequence[int], *, stage: str, earlier: int = 0) -> None:
+        """Record replies until these bursts are in. A confirmation's progress also counts its `earlier` runs."""
+        missing = list(numbers)
+        while missing := [number for number in missing if number not in self.records]:
+            if stage == Phase.CONFIRM:
+                tick = Tick(stage=stage, done=earlier + len(numbers) - len(missing), total=self._config.confirm_seeds)
+            else:
+                tick = Tick(stage=stage, done=self.swept, total=self._config.bursts, diverged=self._diverged)
+            self._clock.waiting(tick)
+            self._record(self._pool.receive(POLL_SECONDS))
+
+    def run_aside(self, runs: Sequence[Burst], tick: Callable[[], Tick]) -> Iterator[tuple[Record, Reply]]:
+        """Run long runs that get no row among the bursts, and give each one with its final outcome as it ends."""
+        peers, waiting = self.of(Phase.BRACKET, Phase.SEARCH), set(runs)
+        self._pool.submit(runs)
+        while waiting:
+            self._clock.waiting(tick())
+            for reply in self._pool.receive(POLL_SECONDS):
+                if isinstance(run := reply.task, Burst) and run in waiting:
+                    waiting.remove(run)
+                    yield settled([Record.of(run, reply)], self._config.constant_loss, among=peers)[0], reply
+
+    def _record(self, replies: Sequence[Reply]) -> None:
+        fresh = {r.task.number: (Record.of(r.task, r), r.trace) for r in replies if isinstance(r.task, Burst)}
+        finished = [pair for number, pair in fresh.items() if number not in self.records]
+        if not finished:
+            return
+        self._ledger.add(finished)
+        for record, _ in finished:
+            self.records[record.burst.number] = record
+            self.swept += record.burst.phase is not Phase.CONFIRM
+            self._diverged += record.burst.phase is not Phase.CONFIRM and record.outcome.diverged
+            if record.steps_run == self._config.steps:
+                self._recent_seconds.append(record.seconds)
+        if self.all_crashed:
+            self._stop_if_hopeless()
+
+    def _stop_if_hopeless(self) -> None:
+        searched = len(self.of(Phase.SEARCH))
+        if self.swept >= self._config.bursts or (self.swept >= HOPELESS_ERRORS and searched >= HOPELESS_SLICES):
+            failure = next(record.failure for record in self.records.values() if record.failure)
+            if failure.bad_input:
+                raise InputError(failure.message)
+            raise SweepError(
+                f"All {len(self.records)} bursts ended in an error. The first:\n{failure.traceback or failure.message}"
+            )
+
+
+def burst_seed(sweep_seed: int, number: int) -> int:
+    return int(np.random.SeedSequence([sweep_seed, number]).generate_state(1)[0] % 2**31)

@@ -1,0 +1,51 @@
+"""A sweep's stages in order. Each skips what the ledger already holds, so the same call resumes one."""
+
+import contextlib
+from collections.abc import Callable
+
+from threadpoolctl import threadpool_limits
+
+from sweeps.config import Config
+from sweeps.engine import answering, drift, long_runs
+from sweeps.engine.bracketing import bracket, space_around
+from sweeps.engine.checking import check
+from sweeps.engine.clock import Clock, OutOfTime
+from sweeps.engine.runs import Runs
+from sweeps.folder import Ledger
+from sweeps.report.result import Result
+from sweeps.tasks import Tick
+from sweeps.workers.pool import Pool
+
+
+def conduct(
+    config: Config, ledger: Ledger, pool: Pool, clock: Clock | None = None, publish: Callable[[], None] = lambda: None
+) -> Result:
+    """Check, search, fit, confirm, answer and publish, as far as the time budget allows."""
+    from sweeps.engine.search import search  # Optuna is imported while the workers start.
+
+    clock = clock or Clock(config)
+    runs, space = Runs(config, ledger, pool, clock), ledger.facts.space
+    # The fits' matrices are small: more threads would only take cores from the workers.
+    with threadpool_limits(1, user_api="blas"):
+        profile, diagnosis = check(config, ledger, pool, clock)
+
+        with contextlib.suppress(OutOfTime):
+            if space is None:
+                bracket(config, runs, profile, diagnosis)
+                ledger.note(space=(space := space_around(config, runs, profile, diagnosis)))
+            search(config, runs, space, profile)
+        if clock.out_of_time and runs.all_crashed:
+            raise clock.too_short()
+        # Ranges from a bracket that was cut short are not recorded, so that they do not bind a resumption.
+        space = space or space_around(config, runs, profile, diagnosis)
+
+        clock.show(Tick(stage="fit"))
+        result = answering.fit(config, runs, ledger, space, profile, diagnosis)
+
+        with contextlib.suppress(OutOfTime):
+            result = long_runs.try_out(config, runs, ledger, result)
+            drift.run_longer(config, runs, ledger, result)
+
+        result = answering.conclude(config, runs, ledger, result, clock.notes(runs.swept, config.bursts))
+    publish()
+    return result

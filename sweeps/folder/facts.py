@@ -1,0 +1,91 @@
+"""All that a ledger knows of its sweep besides the bursts."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+from stability import Outcome, Space
+from stability.diagnosis import Diagnosis
+from stability.stored import Stored
+from sweeps.folder.record import Record
+from sweeps.tasks import Burst, Failure, Phase, Profile
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    INTERRUPTED = "interrupted"
+    FINISHED = "finished"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Driver:
+    """The process that started or resumed a sweep."""
+
+    id: str
+    host: str
+    pid: int
+    in_job: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterJob:
+    id: str
+    backend: Literal["ray", "slurm"]
+    address: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedRun:
+    """A run that compared settings, with its loss at each checkpoint."""
+
+    pinned: dict[str, float | None]
+    examples: int
+    record: Record
+    losses: tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriftRun(Burst):
+    """A long run at the edge, and how it ended."""
+
+    outcome: Outcome
+    failure: Failure | None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "phase", Phase.DRIFT)  # Format 2 stored these runs under the search's phase.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts(Stored):
+    """Each field is one row of the ledger. A default is what a ledger without that row means."""
+
+    id: str = ""
+    name: str = ""
+    state: State | None = None
+    error: str | None = None
+    started: float | None = None
+    ended: float | None = None
+    publishing: bool = False
+    out_of_time: bool = False
+    drivers: tuple[Driver, ...] = ()
+    job: ClusterJob | None = None  # the latest
+    job_ids: tuple[str, ...] = ()
+
+    # What was asked for. `project.recorded` turns these into a Job.
+    config: dict[str, Any] = field(default_factory=dict)
+    config_file: str | None = None
+    workload: dict[str, Any] = field(default_factory=dict)
+    folder: str | None = None  # where the sweep lay when it began
+    root: str | None = None  # where the user's project lay
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    rule: int = 1  # the rule that labels the runs; only the first one was not recorded
+
+    # What the stages have found.
+    profile: Profile | None = None
+    diagnosis: Diagnosis | None = None
+    space: Space | None = None
+    comparisons: tuple[ComparedRun, ...] = ()
+    drift_runs: tuple[DriftRun, ...] = ()
+    drift_given_up: int | None = None  # the number of drift runs that could not be made

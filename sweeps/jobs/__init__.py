@@ -1,0 +1,1 @@
+"""Sweeps as seen from outside: finding, submitting, following and stopping them."""

@@ -1,0 +1,127 @@
+"""Turn a TARGET (a config file, a function or an example's name) and overrides into a job."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from sweeps import examples
+from sweeps.config.document import Document, Problem, read_document
+from sweeps.config.schema import Config, did_you_mean, problems_of
+from sweeps.errors import InputError
+from sweeps.project.workload import Workload
+
+Target = str | os.PathLike[str] | Callable[..., Any]
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """All that a worker needs: the checked config, and where the workload is."""
+
+    config: Config
+    workload: Workload
+    config_file: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.config.name or self.workload.name
+
+
+def load_job(target: Target, overrides: Mapping[str, Any] | None = None) -> Job:
+    """Raises one InputError that lists everything wrong with the config."""
+    path = None if callable(target) else _config_path(os.fspath(target))
+    if path:
+        document = read_document(path)
+    else:
+        name = getattr(target, "__name__", "workload") if callable(target) else os.fspath(target)
+        document = Document(values={"workload": name})
+    given = {key: value for key, value in (overrides or {}).items() if value is not None}
+    document.values |= given
+    document.lines = {place: line for place, line in document.lines.items() if not (place and place[0] in given)}
+
+    problems, config, workload = list(document.problems), None, None
+    try:
+        config = Config.model_validate(_hoist_clip_mode(document.values))
+    except ValidationError as error:
+        problems += problems_of(error)
+    text, data = document.values.get("workload"), document.values.get("data")
+    try:
+        if callable(target):
+            workload = Workload.of_function(target)
+        elif isinstance(text, str):
+            workload = _locate(text.strip(), data if isinstance(data, str) else None, path.parent if path else Path())
+    except InputError as error:
+        if not path and not problems:
+            raise
+        problems.append(Problem(("workload",), str(error)))
+    if problems or config is None or workload is None:
+        raise InputError(_listing(problems, document, path))
+    return Job(config=config, workload=workload, config_file=str(path.resolve()) if path else None)
+
+
+def _config_path(text: str) -> Path | None:
+    path = Path(text).expanduser()
+    other = text in examples.names() or path.suffix.lower() in (".py", ".keras", ".ipynb")
+    return path if path.suffix.lower() in CONFIG_SUFFIXES or (not other and os.path.isfile(path)) else None  # noqa: PTH113
+
+
+def _hoist_clip_mode(values: dict[str, Any]) -> dict[str, Any]:
+    """`clip_mode` may stand beside `clip`, under `space`."""
+    space = values.get("space")
+    if not isinstance(space, Mapping) or "clip_mode" not in space or "clip_mode" in values:
+        return values
+    return values | {
+        "clip_mode": space["clip_mode"],
+        "space": {k: v for k, v in space.items() if k != "clip_mode"},
+    }
+
+
+def _locate(text: str, data: str | None, base: Path) -> Workload:
+    folders = tuple(dict.fromkeys([str(Path.cwd()), str(base.resolve())]))
+    workload = Workload(source=text, function="build", folders=folders, search_path=(*reversed(folders), *sys.path))
+    if text.lower().endswith(".keras"):
+        if data is None:
+            raise InputError(f"The saved model {text} needs its data. In a config, add `data: data.npz`.")
+        return replace(workload, source=_file(text, base), function="", data=_file(data, base))
+    if data is not None:
+        raise InputError("`data` goes only with a saved .keras model; a function returns its own. Remove the key.")
+    if text.lower() in examples.names():
+        return replace(workload, source=f"{examples.__name__}.{text.lower()}")
+
+    source, colon, function = (part.strip() for part in text.rpartition(":"))
+    if text.lower().endswith(".py"):
+        source, function = text, "build"
+    elif not colon or not source or not all(part.isidentifier() for part in function.split(".")):
+        raise InputError(
+            f"Cannot find {text!r}. Expected a config file, `file.py:function`, `module:function` or an example: "
+            + did_you_mean(text, examples.names())
+        )
+    if source.lower().endswith(".py"):
+        source = _file(source, base)
+        workload = replace(workload, folders=tuple(dict.fromkeys([*folders, str(Path(source).parent)])))
+    elif not all(part.isidentifier() for part in source.split(".")):
+        raise InputError(f"{source!r} is neither a .py file nor a module's name. Write `file.py:{function}`.")
+    return replace(workload, source=source, function=function)
+
+
+def _file(text: str, base: Path) -> str:
+    for spelling in (text, text.replace("\\", "/")):
+        path = base / Path(spelling).expanduser()
+        if os.path.isfile(path):  # noqa: PTH113 - unlike Path.is_file, it takes any text
+            return os.path.abspath(path)  # noqa: PTH100 - a link keeps its own siblings
+    raise InputError(f"There is no file {text} (looked in {base.resolve()}). Check the path.")
+
+
+def _listing(problems: list[Problem], document: Document, path: Path | None) -> str:
+    located = sorted(((p.line or document.line(p.location), p) for p in problems), key=lambda pair: pair[0] or 0)
+    lines = []
+    for line, problem in located:
+        key = ".".join(part for part in problem.location if isinstance(part, str))
+        lines.append(f"  {f'line {line}: ' if line else ''}{f'{key}: ' if key else ''}{problem.message}")
+    count = f"{len(lines)} problems" if len(lines) > 1 else "a problem"
+    return "\n".join([f"{path or 'The config'} has {count}:", *lines])

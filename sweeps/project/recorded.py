@@ -1,0 +1,96 @@
+"""The job as its ledger holds it, and finding its files again, on this machine or another."""
+
+import time
+import uuid
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from sweeps.config import Config
+from sweeps.errors import InputError
+from sweeps.folder import Ledger, State
+from sweeps.project import bundle, sources
+from sweeps.project.job import Job
+from sweeps.project.workload import Workload
+from sweeps.tasks import LABEL_RULE
+
+
+def record_job(ledger: Ledger, job: Job, *, state: State = State.RUNNING) -> None:
+    root = bundle.project_root(job)
+    ledger.note(
+        id=uuid.uuid4().hex,
+        name=job.name,
+        state=state,
+        rule=LABEL_RULE,
+        started=time.time(),
+        config=job.config.as_typed(),
+        config_file=job.config_file,
+        workload=asdict(replace(job.workload, pickled=None)),
+        folder=str(ledger.folder.path.resolve()),
+        root=root and str(root),
+        fingerprints=sources.fingerprints(sources.source_files(job)),
+    )
+
+
+def stored_job(ledger: Ledger) -> Job:
+    """The sweep's job, with its paths as they are here."""
+    job = _as_recorded(ledger)
+    if (root := ledger.facts.root) is None or (here := _root_here(ledger, Path(root))) == Path(root):
+        return job
+    return bundle.moved(job, Path(root), here, same_machine=Path(root).is_dir())
+
+
+def refuse_changes(ledger: Ledger) -> None:
+    """Raise if the config or the workload's files differ from those that the recorded bursts ran with."""
+    job = stored_job(ledger)
+    if names := sources.changed(_fingerprints_here(ledger)):
+        kind = "config" if names == [job.config_file] else "workload"
+        raise InputError(
+            f"The {kind} has changed since this sweep began: {', '.join(names)}. Its bursts measured the old one. "
+            "Undo the change to resume, or start a new sweep."
+        )
+
+
+def refuse_missing(ledger: Ledger) -> None:
+    """Raise if the workload cannot be run here."""
+    job = stored_job(ledger)
+    if not job.workload.source:
+        job.workload.load()  # raises, with the way out
+    for name in _fingerprints_here(ledger):
+        if name != job.config_file and not Path(name).is_file():
+            raise InputError(
+                f"The sweep's workload needs {name}, which is missing. Put it back, or run this command in a copy "
+                f"of {ledger.facts.root}."
+            )
+
+
+def _as_recorded(ledger: Ledger) -> Job:
+    if not (stored := ledger.facts.workload):
+        raise InputError(f"The sweep in {ledger.folder} was stopped before it began. Start it again.")
+    with ledger.explained():
+        lists: dict[str, Any] = {name: tuple(stored[name]) for name in ("folders", "search_path")}
+        config = Config.model_validate(ledger.facts.config)
+        return Job(config=config, workload=Workload(**stored | lists), config_file=ledger.facts.config_file)
+
+
+def _root_here(ledger: Ledger, root: Path) -> Path:
+    """The project's folder: a submitted job's own copy, else the original, else the working directory."""
+    if code := bundle.unpacked(ledger.folder):
+        return code
+    facts = ledger.facts
+    code_files = [Path(name) for name in facts.fingerprints if name != facts.config_file]
+    relative = [file.relative_to(root) for file in code_files if file.is_relative_to(root)]
+    return next((base for base in (root, Path.cwd()) if all((base / file).is_file() for file in relative)), root)
+
+
+def _fingerprints_here(ledger: Ledger) -> dict[str, str]:
+    recorded = ledger.facts.fingerprints
+    if (root := ledger.facts.root) is None:
+        # An example's config is all there is to compare, and a submitted job keeps the one it was given.
+        return {} if ledger.facts.job else recorded
+    here = _root_here(ledger, Path(root))
+    return {
+        str(here / Path(name).relative_to(root)) if Path(name).is_relative_to(root) else name: digest
+        for name, digest in recorded.items()
+        if Path(name).is_relative_to(root) or here == Path(root)
+    }

@@ -1,0 +1,96 @@
+"""The user's files that a sweep's measurements depend on, and whether they have changed since."""
+
+import ast
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from sweeps.project.job import Job
+from sweeps.system.environment import PACKAGE
+
+# Of a larger file, such as a data set, only this much and its size are compared, so that a sweep starts promptly.
+HASHED_BYTES = 256 * 2**20
+INSTALLED = {"site-packages", "dist-packages"}
+
+
+def workload_file(job: Job) -> Path | None:
+    """The user's own file that holds the workload; None for an example or an installed module."""
+    workload = job.workload
+    if workload.is_file:
+        return Path(workload.source) if os.path.isfile(workload.source) else None  # noqa: PTH113 - takes any text
+    if not workload.source or workload.source.startswith("sweeps."):
+        return None
+    roots = [Path(entry).absolute() for entry in workload.search_path]
+    found = next((file for root in roots for file in _module_files(root, workload.source.split("."))[-1:]), None)
+    return None if found is None or INSTALLED & set(found.parts) else found
+
+
+def import_root(job: Job, file: Path) -> Path:
+    """The folder that the workload's top-level package, or else its file, lies in."""
+    if not job.workload.is_file:
+        return file.parents[job.workload.source.count(".") + (file.name == "__init__.py")]
+    root = file.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    return root
+
+
+def source_files(job: Job) -> list[Path]:
+    """The config, the workload's file, a saved model's data, and every module beside them that the workload imports."""
+    files = [Path(name) for name in (job.config_file, job.workload.data) if name]
+    if (first := workload_file(job)) is None:
+        return files
+    roots = [first.parent, import_root(job, first), *map(Path, job.workload.folders)]
+    waiting = [*_module_files(roots[1], list(first.parent.relative_to(roots[1]).parts)), first]
+    while waiting:
+        if (file := waiting.pop()) not in files and not file.is_relative_to(PACKAGE):
+            files.append(file)
+            waiting += _imported(file, roots) if file.suffix == ".py" else []
+    return files
+
+
+def fingerprints(files: Iterable[Path]) -> dict[str, str]:
+    return {str(file): digest for file in files if (digest := fingerprint(file))}
+
+
+def fingerprint(file: Path) -> str | None:
+    """None if the file cannot be read."""
+    try:
+        digest = hashlib.sha256(str(file.stat().st_size).encode())
+        with file.open("rb") as opened:
+            while opened.tell() < HASHED_BYTES and (block := opened.read(2**20)):
+                digest.update(block)
+    except OSError:
+        return None
+    return digest.hexdigest()
+
+
+def changed(recorded: Mapping[str, str]) -> list[str]:
+    """The files that are there, and differ from their recorded fingerprints."""
+    return [name for name, digest in recorded.items() if fingerprint(Path(name)) not in (digest, None)]
+
+
+def _imported(file: Path, roots: list[Path]) -> Iterator[Path]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return  # loading the workload will say what is wrong with it
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names, bases = [alias.name for alias in node.names], roots
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module or ''}.{alias.name}".strip(".") for alias in node.names]
+            bases = list(file.parents[node.level - 1 : node.level]) if node.level else roots
+        else:
+            continue
+        for base in bases:
+            for name in names:
+                yield from _module_files(base, name.split("."))
+
+
+def _module_files(root: Path, parts: list[str]) -> list[Path]:
+    """The files under `root` that importing a dotted name runs, outermost first."""
+    stems = [root.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)]
+    candidates = [file for stem in stems for file in (stem / "__init__.py", stem.with_name(f"{stem.name}.py"))]
+    return [file for file in candidates if os.path.isfile(file)]  # noqa: PTH113 - takes any text

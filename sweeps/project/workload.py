@@ -1,0 +1,188 @@
+"""Where the user's code is, and loading it as it lies."""
+
+import contextlib
+import ctypes
+import importlib
+import importlib.util
+import inspect
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import reduce, wraps
+from pathlib import Path
+from typing import Any
+
+from sweeps.errors import InputError
+from sweeps.system.environment import PACKAGE
+
+# Importing TensorFlow and loading a data set fit in this; a script that runs longer is training.
+IMPORT_LIMIT_SECONDS = 180.0
+
+_importing = threading.Event()
+
+
+class RunsOnImport(BaseException):
+    """Stops a script that trains when imported. It passes the script's own `except Exception`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A function in a file or module, a saved model with its data, or a function that exists only in memory."""
+
+    source: str  # a .py or .keras file's absolute path, or a module's name; empty for a notebook's function
+    function: str
+    data: str | None = None
+    folders: tuple[str, ...] = ()  # working directories to try in turn, for the user's relative paths
+    search_path: tuple[str, ...] = ()
+    pickled: bytes | None = field(default=None, repr=False)  # travels to workers, and is never stored
+
+    @classmethod
+    def of_function(cls, function: Callable[..., Any]) -> "Workload":
+        import cloudpickle
+
+        name = getattr(function, "__qualname__", "workload")
+        try:
+            pickled = cloudpickle.dumps(function)
+        except Exception as error:
+            raise InputError(
+                f"`{name}` cannot be sent to the workers, because of something that it uses from outside itself "
+                f"({type(error).__name__}: {error}). Create data sets, models and open files inside it."
+            ) from None
+        module = sys.modules.get(getattr(function, "__module__", ""))
+        findable = getattr(module, name, None) is function
+        file = getattr(module, "__file__", None) if findable else None
+        source = module.__name__ if module and file and module.__package__ else file or ""
+        return cls(
+            source=str(Path(source).absolute()) if source == file else source,
+            function=name.rpartition(".")[2],
+            folders=(str(Path.cwd()),),
+            search_path=tuple(str(Path(entry).absolute()) for entry in sys.path),
+            pickled=pickled,
+        )
+
+    @property
+    def is_file(self) -> bool:
+        return self.source.lower().endswith((".py", ".keras"))
+
+    @property
+    def name(self) -> str:
+        """A short name for folders and runs."""
+        stem = Path(self.source).stem if self.is_file else self.source.rpartition(".")[2]
+        return "-".join(part for part in (stem, "" if stem and self.function == "build" else self.function) if part)
+
+    def load(self) -> Callable[..., Any]:
+        """The user's function. Relative paths in it follow the present working directory."""
+        sys.path[:0] = [entry for entry in self.search_path if entry not in sys.path]
+        if self.pickled is None and not self.source:
+            raise InputError(
+                f"`{self.function}` existed only in the Python process that started this sweep. "
+                "Move it to the top level of a .py file, and sweep that."
+            )
+        with users_code(f"Importing {self.source or self.function}", importing=True), self._guarded_import():
+            if self.pickled is not None:
+                import cloudpickle
+
+                loaded: Callable[..., Any] = cloudpickle.loads(self.pickled)
+                return loaded
+            module = _import_file(Path(self.source)) if self.is_file else importlib.import_module(self.source)
+        function = reduce(lambda owner, name: getattr(owner, name, None), self.function.split("."), module)
+        if not callable(function):
+            own = [n for n, f in vars(module).items() if inspect.isfunction(f) and f.__module__ == module.__name__]
+            raise InputError(
+                f"{self.source} has no function `{self.function}`. Name one of its own after the colon: "
+                f"{', '.join(own) or 'it has none, so add a `def build():` that returns (model, data)'}."
+            )
+        found: Callable[..., Any] = function
+        return found
+
+    @contextlib.contextmanager
+    def _guarded_import(self) -> Iterator[None]:
+        from wrapt import register_post_import_hook
+
+        register_post_import_hook(_refuse_training_on_import, "keras")
+        thread = ctypes.c_ulong(threading.get_ident())
+        interrupt = ctypes.pythonapi.PyThreadState_SetAsyncExc
+        timer = threading.Timer(IMPORT_LIMIT_SECONDS, interrupt, (thread, ctypes.py_object(RunsOnImport)))
+        arguments, sys.argv = sys.argv, [self.source]
+        _importing.set()
+        timer.start()
+        try:
+            yield
+        except RunsOnImport as stop:
+            did = str(stop) or f"was still running after {IMPORT_LIMIT_SECONDS:g} seconds"
+            raise InputError(
+                f"{self.source} trains when it is imported: it {did}. "
+                'Move that code under `if __name__ == "__main__":`.'
+            ) from None
+        finally:
+            timer.cancel()
+            _importing.clear()
+            sys.argv = arguments
+
+
+def refuse_during_import(what: str) -> None:
+    """Stop the import of a user's script that does `what` at its top level."""
+    if _importing.is_set():
+        raise RunsOnImport(f"calls {what} at its top level")
+
+
+def _refuse_training_on_import(keras: Any) -> None:
+    def guard(owner: type, name: str) -> None:
+        original = getattr(owner, name)
+
+        @wraps(original)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            refuse_during_import(f"`{name}`")
+            return original(*args, **kwargs)
+
+        if not getattr(original, "refuses_import", False):
+            guarded.refuses_import = True  # type: ignore[attr-defined]
+            setattr(owner, name, guarded)
+
+    guard(keras.Model, "fit")
+    guard(keras.Model, "train_on_batch")
+    guard(keras.optimizers.Optimizer, "apply")
+
+
+def _import_file(path: Path) -> Any:
+    """Import a file with its siblings importable, and as part of its package if it lies in one."""
+    root, name = path.parent, path.stem
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, name = root.parent, f"{root.name}.{name}"
+    sys.path[:0] = list(dict.fromkeys([str(path.parent), str(root)]))
+    taken = sys.modules.get(name)
+    if taken is not None and getattr(taken, "__file__", None) != str(path):
+        name = f"{name}_workload"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise InputError(f"{path} is not a Python file. Name a .py file.")
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@contextlib.contextmanager
+def users_code(doing: str, *, importing: bool = False) -> Iterator[None]:
+    """Turn an exception from the user's code into one message, with the line of theirs that raised it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        ours = str(PACKAGE)
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if not frame.filename.startswith((ours, "<frozen", str(Path(contextlib.__file__).parent)))
+            and "site-packages" not in frame.filename
+        ]
+        where = f"\n  at {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
+        did, way_out = f"raised {type(error).__name__}: {str(error).strip()}", "Fix that and run the command again."
+        if isinstance(error, SystemExit):
+            code = error.code or 0
+            did = f"exited with status {code:d}" if isinstance(code, int) else f"exited with status 1: {code}"
+            if importing:
+                way_out = 'Move code that reads the command line or exits under `if __name__ == "__main__":`.'
+        raise InputError(f"{doing} {did}{where}\n{way_out}") from error

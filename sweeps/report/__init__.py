@@ -1,0 +1,1 @@
+"""Pictures, the HTML page and the terminal's displays. No other package imports Matplotlib."""

@@ -1,0 +1,245 @@
+"""Every stability map of a sweep, as positions from 0 to 1. The PNG draws the views, the page any held values."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from stability import Axis, Boundary, Outcome, Recommendation, Settings
+from stability.settings import SLICE_NAMES, round_down, show
+from sweeps.answer.answer import Answer
+from sweeps.folder import Record
+from sweeps.report.scales import LogScale, Tick, spaced
+from sweeps.report.zones import Zones, zones_of
+from sweeps.tasks import Phase
+
+# More values of a setting than this add to the page's size and not to what it shows.
+MAX_COLUMNS = 9
+MAX_DOTS = 1200
+# Shares of a map's width: its margins, the room left for "off", and how far a listed value's column reaches out.
+MARGIN, OFF_ROOM, REACH = 0.08, 0.17, 0.05
+# A burst is drawn in full when each held setting is within this share of its axis.
+NEAR = 0.22
+# A pinned rate is drawn as a strip that reaches this factor to either side.
+PINNED_STRIP = 1.5
+# A map ends at this many times the highest rate that was tried.
+HEADROOM = 3.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """The values of one setting at which the zones are known."""
+
+    name: str
+    values: list[float | None]
+    labels: list[str]
+    xs: list[float]
+    ticks: list[Tick]
+    runs: list[list[tuple[int, float]]]  # unbroken stretches, as (index of a value, position)
+    ruled_out: list[float]
+    drawn: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Column:
+    """One slice's zones as heights, and in words."""
+
+    risk: list[float]
+    safe: float
+    slow: float
+    edge: tuple[float, float, float] | None  # the edge, and the ends of its band
+    words: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mark:
+    """The user's settings or the recommendation. `at` indexes each setting's values; None if it was not swept."""
+
+    kind: str
+    words: str
+    y: float
+    at: list[int | None]
+    nearest: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """One row of maps, and the index of the value at which it holds each setting."""
+
+    title: str
+    held: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dot:
+    outcome: Outcome
+    y: float
+    xs: list[float]
+    words: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Maps:
+    rate_ticks: list[Tick]
+    bottom: float  # of the swept rates
+    top: float
+    settings: list[Columns]
+    columns: list[Column | None]  # for the product of the settings' values, the last varying fastest
+    marks: list[Mark]
+    dots: list[Dot]
+    bursts: int
+    stated: bool = True  # if the workload states no rate, the user's mark is on no map
+
+    @property
+    def shown_marks(self) -> list[Mark]:
+        return self.marks[not self.stated :]
+
+    @property
+    def start(self) -> list[int]:
+        """The values at which to compare settings: the user's, unless their batch size is ruled out."""
+        return next((mark.nearest for mark in self.marks if self.column(mark.nearest)), self.marks[0].nearest)
+
+    @property
+    def views(self) -> list[View]:
+        """A mark is true only on the maps that hold its own values, so each mark gets a row unless they share one."""
+        yours, *recommended = self.marks
+        views = [View(title="At the recommendation", held=mark.nearest) for mark in recommended]
+        if not self.stated:
+            return views or [View(title="At usual settings", held=yours.nearest)]
+        if views and yours.at == views[0].held:
+            return [View(title="At your settings and the recommendation", held=yours.nearest)]
+        title = "Nearest to your settings" if None in yours.at else "At your settings"
+        return [*views, View(title=title, held=yours.nearest)]
+
+    def column(self, indices: Sequence[int]) -> Column | None:
+        flat = 0
+        for setting, index in zip(self.settings, indices, strict=True):
+            flat = flat * len(setting.values) + index
+        return self.columns[flat]
+
+
+def maps_of(result: Answer, recommendation: Recommendation | None, records: Sequence[Record]) -> Maps:
+    boundary, present = result.boundary, result.present
+    rates = boundary.space.learning_rate
+    strip = PINNED_STRIP if rates.pinned else 1.0
+    low, high = rates.low / strip, rates.high * strip
+    bursts = [record for record in records if record.burst.phase is not Phase.CONFIRM]
+    if boundary.has_edge and bursts and present.learning_rate <= _highest(bursts):
+        high = min(high, HEADROOM * _highest(bursts))
+    # The user's own rate stays in view, also when it was not swept.
+    own = present.learning_rate or low
+    scale = LogScale(min(low, own / PINNED_STRIP), max(high, own * PINNED_STRIP))
+
+    marked = {"yours": present} | ({"recommended": recommendation.settings} if recommendation else {})
+    settings = [_columns(boundary, name, [getattr(s, name) for s in marked.values()]) for name in SLICE_NAMES]
+    slices = boundary.space.slices(setting.values for setting in settings)
+    marks = [_mark(boundary, kind, one, scale, settings) for kind, one in marked.items()]
+    if not result.knows_own_rate:
+        marks[0] = replace(marks[0], at=[None] * len(settings))
+    return Maps(
+        rate_ticks=[(scale(rates.low), show(rates.low))] if rates.pinned else scale.ticks(),
+        bottom=scale(low),
+        top=scale(high),
+        settings=settings,
+        columns=[_column(zones, scale, low, high) if zones else None for zones in zones_of(boundary, slices)],
+        marks=marks,
+        stated=result.knows_own_rate,
+        dots=[_dot(boundary, record, scale) for record in spaced(bursts, MAX_DOTS)],
+        bursts=len(bursts),
+    )
+
+
+def _highest(bursts: Sequence[Record]) -> float:
+    return max(record.burst.settings.learning_rate for record in bursts)
+
+
+def _x(axis: Axis, value: float | None) -> float:
+    if axis.pinned:
+        return 0.5
+    if value is None:
+        return 1 - MARGIN
+    room = 1 - 2 * MARGIN - OFF_ROOM * axis.off
+    return round(MARGIN + room * (LogScale(axis.low, axis.high)(value) if axis.low < axis.high else 0.0), 4)
+
+
+def _between(axis: Axis, name: str) -> list[float]:
+    """Values between listed ones. No burst ran there, so the safe limit dips below a straight line."""
+    gaps = list(itertools.pairwise(axis.points))
+    if axis.continuous or 2 * len(gaps) >= MAX_COLUMNS:
+        return []
+    shares = (0.25, 0.5, 0.75) if len(gaps) == 1 else (0.5,)
+    values = [low * (high / low) ** share for low, high in gaps for share in shares]
+    return [round(value) if name == "batch_size" else float(f"{value:.3g}") for value in values]
+
+
+def _columns(boundary: Boundary, name: str, marked: list[float | None]) -> Columns:
+    axis: Axis = getattr(boundary.space, name)
+    wanted = {*spaced(axis.grid(MAX_COLUMNS), MAX_COLUMNS), *(value for value in marked if axis.contains(value))}
+    excluded = {size for size in (*wanted, *axis.points) if name == "batch_size" and boundary.exclusion(int(size or 0))}
+    between = {value for value in _between(axis, name) if name != "batch_size" or not boundary.exclusion(int(value))}
+    values = sorted(wanted | excluded | between | {*axis.points[-1:]}, key=lambda value: value or math.inf)
+    xs = [_x(axis, value) for value in values]
+
+    runs = []
+    groups = itertools.groupby(enumerate(xs), lambda pair: (values[pair[0]] in excluded, values[pair[0]] is None))
+    for (ruled_out, off), group in groups:
+        run = list(group)
+        reach = 0.5 - MARGIN if axis.pinned else 0.0 if axis.continuous and not off else REACH
+        if not ruled_out:
+            runs.append([(run[0][0], run[0][1] - reach), *run, (run[-1][0], run[-1][1] + reach)])
+    swept = [other for other in SLICE_NAMES if not getattr(boundary.space, other).pinned]
+    return Columns(
+        name=name,
+        values=values,
+        labels=[show(value) for value in values],
+        xs=xs,
+        ticks=[(_x(axis, value), show(value)) for value in spaced(axis.grid(5), MAX_COLUMNS)],
+        runs=runs,
+        ruled_out=[x for x, value in zip(xs, values, strict=True) if value in excluded],
+        drawn=name in (swept or SLICE_NAMES[:1]),
+    )
+
+
+def _column(zones: Zones, scale: LogScale, low: float, high: float) -> Column:
+    def height(rate: float) -> float:
+        return scale(min(max(rate, low), high))
+
+    edge = zones.edge
+    if zones.safe_to == math.inf:
+        safe = "Every swept rate is safe."
+    else:
+        safe = f"Rates up to {show(round_down(zones.safe_to))} are safe." if zones.safe_to else "No swept rate is safe."
+    where = f"Half the runs diverge near rate {edge.rate:.2g}." if edge else "No edge was found in the swept rates."
+    return Column(
+        risk=[height(rate) for rate in zones.risk_from],
+        safe=height(zones.safe_to),
+        slow=height(zones.slow_to),
+        edge=(height(edge.rate), height(edge.low), height(edge.high)) if edge else None,
+        words=f"{safe} {where}",
+    )
+
+
+def _mark(boundary: Boundary, kind: str, settings: Settings, scale: LogScale, columns: list[Columns]) -> Mark:
+    at, nearest = [], []
+    for setting in columns:
+        axis, value = getattr(boundary.space, setting.name), getattr(settings, setting.name)
+        at.append(setting.values.index(value) if value in setting.values else None)
+        distances = [abs(x - _x(axis, value if axis.contains(value) else axis.nearest(value))) for x in setting.xs]
+        nearest.append(distances.index(min(distances)) if at[-1] is None else at[-1])
+    return Mark(kind=kind, words=str(settings), y=scale(settings.learning_rate), at=at, nearest=nearest)
+
+
+def _dot(boundary: Boundary, record: Record, scale: LogScale) -> Dot:
+    settings = record.burst.settings
+    # Bursts that share a listed value are spread sideways, by the golden ratio, so that they do not hide each other.
+    aside = ((record.burst.number * 0.618034) % 1 - 0.5) * 1.5 * REACH
+    xs = []
+    for name in SLICE_NAMES:
+        axis, value = getattr(boundary.space, name), getattr(settings, name)
+        xs.append(round(_x(axis, value) + (0.0 if axis.continuous and value is not None else aside), 3))
+    return Dot(outcome=record.outcome, y=scale(settings.learning_rate), xs=xs, words=describe_burst(record))
+
+
+def describe_burst(record: Record) -> str:
+    step = "" if record.failure_step is None else f" at step {record.failure_step}"
+    return f"Burst {record.burst.number}, {record.outcome}{step}: {record.burst.settings}"

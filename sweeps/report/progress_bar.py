@@ -1,0 +1,57 @@
+"""Show a sweep's progress on standard error: a bar in a terminal, and a line now and then in a log."""
+
+import contextlib
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from sweeps.tasks import Tick, Watcher
+
+STAGES = {
+    "preflight": "Starting workers and checking the workload",
+    "bracket": "Bracketing the edge",
+    "search": "Searching along the edge",
+    "fit": "Fitting the boundary",
+    "compare": "Comparing settings in long runs",
+    "confirm": "Confirming with long runs",
+    "drift": "Measuring how the edge drifts in longer runs",
+    "publish": "Writing the report and the MLflow run",
+}
+# A log gets a line for each quarter of a stage.
+LOG_LINES = 4
+
+
+def _counts(tick: Tick) -> str:
+    return f"{tick.done}/{tick.total}" + (f", {tick.diverged} diverged" if tick.diverged else "") if tick.total else ""
+
+
+@contextlib.contextmanager
+def progress_bar(*, shown: bool = True) -> Iterator[Watcher]:
+    console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
+    if not (console.is_terminal or console.is_jupyter):
+        last = None
+
+        def log(tick: Tick) -> None:
+            nonlocal last
+            if (now := (tick.stage, LOG_LINES * tick.done // (tick.total or 1))) != last:
+                console.print(f"{STAGES.get(tick.stage, tick.stage)} {_counts(tick)}".strip(), soft_wrap=True)
+                last = now
+
+        yield log
+        return
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description}"),
+        BarColumn(),
+        TextColumn("{task.fields[counts]}"),
+        TimeElapsedColumn(),
+    )
+    with Progress(*columns, console=console, transient=True, refresh_per_second=5) as bar:
+        task = bar.add_task("", total=None, counts="")
+
+        def draw(tick: Tick) -> None:
+            description = STAGES.get(tick.stage, tick.stage)
+            bar.update(task, description=description, completed=tick.done, total=tick.total, counts=_counts(tick))
+
+        yield draw

@@ -1,0 +1,148 @@
+// Draws what maps.py and curves.py laid out. Positions run from 0 to 1, and nothing is modelled here.
+"use strict";
+
+const { maps, views, curves, near, shapes } = JSON.parse(document.getElementById("plots").textContent);
+const WIDTH = 360, LEFT = 62, RIGHT = 12, TOP = 24, BOTTOM = 40;
+const SYMBOLS = {
+  o: "M-3.4 0a3.4 3.4 0 1 0 6.8 0a3.4 3.4 0 1 0-6.8 0",
+  D: "M0-4L4 0L0 4L-4 0Z",
+  v: "M-4-3.4H4L0 4Z",
+  "^": "M-4 3.4H4L0-4Z",
+  X: "M-4-2.6L-2.6-4L0-1.4L2.6-4L4-2.6L1.4 0L4 2.6L2.6 4L0 1.4L-2.6 4L-4 2.6L-1.4 0Z",
+  s: "M-3-3H3V3H-3Z",
+  yours: "M-2.5-7.5H2.5V-2.5H7.5V2.5H2.5V7.5H-2.5V2.5H-7.5V-2.5H-2.5Z",
+  recommended: "M0-10L2.5-3.4L9.5-3.1L4 1.3L5.9 8.1L0 4.2L-5.9 8.1L-4 1.3L-9.5-3.1L-2.5-3.4Z",
+};
+const forms = [...document.querySelectorAll(".view")];
+const boxes = [...document.querySelectorAll("[data-outcome]")];
+
+function add(parent, tag, attributes = {}, text = "") {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.textContent = text;
+  return parent.appendChild(node);
+}
+
+function symbol(parent, kind, x, y, attributes = {}) {
+  const d = SYMBOLS[shapes[kind] ?? kind];
+  add(parent, "path", { d, fill: `var(--${kind})`, transform: `translate(${x} ${y})`, ...attributes });
+}
+
+function plot(parent, { height, title, across, up, acrossName, upName }) {
+  const label = `${upName} against ${acrossName}, ${title}`;
+  const svg = add(parent, "svg", { viewBox: `0 0 ${WIDTH} ${height}`, role: "img", "aria-label": label });
+  const x = (share) => LEFT + share * (WIDTH - LEFT - RIGHT);
+  const y = (share) => height - BOTTOM - share * (height - TOP - BOTTOM);
+  const centred = { "text-anchor": "middle" };
+  add(svg, "text", { x: x(0.5), y: TOP - 8, class: "held", ...centred }, title);
+  add(svg, "text", { x: x(0.5), y: height - 6, ...centred }, acrossName);
+  add(svg, "text", { transform: `translate(11 ${y(0.5)}) rotate(-90)`, ...centred }, upName);
+  add(svg, "path", { d: `M${x(0)} ${y(1)}V${y(0)}H${x(1)}`, class: "frame" });
+  for (const [at, words] of across) {
+    add(svg, "path", { d: `M${x(at)} ${y(0)}v4`, class: "frame" });
+    add(svg, "text", { x: x(at), y: y(0) + 17, ...centred }, words);
+  }
+  for (const [at, words] of up) {
+    add(svg, "path", { d: `M${x(0)} ${y(at)}h-4`, class: "frame" });
+    add(svg, "text", { x: x(0) - 6, y: y(at) + 4, "text-anchor": "end" }, words);
+  }
+  // A path through points, broken where a height is unknown.
+  const line = (xs, ys) => ys.map((at, i) => (at == null ? "" : `${ys[i - 1] == null ? "M" : "L"}${x(xs[i])} ${y(at)}`)).join("");
+  return { svg, x, y, line };
+}
+
+function columnAt(indices) {
+  return maps.columns[indices.reduce((flat, index, i) => flat * maps.settings[i].labels.length + index, 0)];
+}
+
+function drawZones({ svg, x, y, line }, xs, columns, hatch) {
+  const fill = (heights, base, paint, name) => {
+    const d = `${line(xs, heights)}L${x(xs.at(-1))} ${y(base)}H${x(xs[0])}Z`;
+    add(svg, "path", { d, fill: paint, class: name });
+  };
+  fill(xs.map(() => maps.top), maps.bottom, "var(--unsure)", "unsure");
+  columns[0].risk.forEach((_, level) => fill(columns.map((c) => c.risk[level]), maps.top, `var(--risk${level})`, "risk"));
+  fill(columns.map((c) => c.safe), maps.bottom, "var(--safe)", "safe");
+  fill(columns.map((c) => c.slow), maps.bottom, `url(#${hatch})`, "slow");
+  ["edge", "band", "band"].forEach((name, part) => {
+    const d = line(xs, columns.map((c) => c.edge?.[part]));
+    if (d) add(svg, "path", { d, class: name });
+  });
+}
+
+function drawMap(parent, setting, index, held, hatch) {
+  const others = [0, 1, 2].filter((other) => other !== index);
+  const title = `at ${others.map((i) => `${maps.settings[i].name} ${maps.settings[i].labels[held[i]]}`).join(", ")}`;
+  const axes = { across: setting.ticks, up: maps.rate_ticks, acrossName: setting.name, upName: "learning_rate" };
+  const frame = plot(parent, { height: 330, title, ...axes });
+  const { svg, x, y } = frame;
+  const pattern = add(svg, "pattern", { id: hatch, width: 6, height: 6, patternUnits: "userSpaceOnUse" });
+  add(pattern, "path", { d: "M0 6L6 0", stroke: "var(--hatch)", "stroke-width": 0.8 });
+  add(svg, "rect", { x: x(0), y: y(1), width: x(1) - x(0), height: y(0) - y(1), fill: "var(--unknown)" });
+
+  for (const run of setting.runs) {
+    const columns = run.map(([at]) => columnAt(held.map((value, i) => (i === index ? at : value))));
+    if (columns.every(Boolean)) drawZones(frame, run.map(([, at]) => at), columns, hatch);
+  }
+  for (const at of index === 0 || columnAt(held) ? setting.ruled_out : [0.5]) {
+    const place = { transform: `translate(${x(at) + 4} ${y(0.5)}) rotate(-90)`, "text-anchor": "middle" };
+    add(svg, "text", place, "batch size ruled out");
+  }
+  const hidden = new Set(boxes.filter((box) => !box.checked).map((box) => box.dataset.outcome));
+  for (const dot of maps.dots.filter((one) => !hidden.has(one.outcome))) {
+    const here = others.every((i) => Math.abs(dot.xs[i] - maps.settings[i].xs[held[i]]) <= near);
+    symbol(svg, dot.outcome, x(dot.xs[index]), y(dot.y), { class: here ? "burst" : "burst faint", "data-tip": dot.words });
+  }
+  // A mark on a map that holds other values would seem safe or unsafe where it is not.
+  for (const mark of maps.marks.filter((one) => one.at[index] !== null && others.every((i) => one.at[i] === held[i]))) {
+    const attributes = { class: `mark ${mark.kind}`, "data-tip": `${mark.kind}: ${mark.words}` };
+    symbol(svg, mark.kind, x(setting.xs[mark.at[index]]), y(mark.y), attributes);
+  }
+}
+
+function drawViews() {
+  forms.forEach((form, row) => {
+    const held = [...form.querySelectorAll("select")].map((select) => select.selectedIndex);
+    const changed = held.some((at, i) => at !== views[row].held[i]);
+    const parent = form.querySelector(".maps");
+    parent.replaceChildren();
+    maps.settings.forEach((setting, i) => setting.drawn && drawMap(parent, setting, i, held, `hatch-${row}-${i}`));
+    form.querySelector(".title").textContent = changed ? "At the values you chose" : views[row].title;
+    form.querySelector(".slice").textContent = columnAt(held)?.words ?? "This batch size is ruled out.";
+    form.querySelector("button").hidden = !changed;
+  });
+}
+
+function reset(form, row) {
+  form.querySelectorAll("select").forEach((select, i) => (select.selectedIndex = views[row].held[i]));
+  drawViews();
+}
+
+function drawCurves(panel) {
+  const axes = { across: panel.step_ticks, up: panel.loss_ticks, acrossName: "step", upName: "loss" };
+  const { svg, line } = plot(document.getElementById("curves"), { height: 250, title: panel.title, ...axes });
+  for (const curve of panel.curves.filter((one) => one.xs.length)) {
+    const d = `${line(curve.xs, curve.ys)}h0`;
+    add(svg, "path", { d, class: "curve", stroke: `var(--${curve.outcome})`, "data-tip": curve.words });
+  }
+  if (panel.constant !== null) add(svg, "path", { d: line([0, 1], [panel.constant, panel.constant]), class: "band" });
+}
+
+function showTip(event) {
+  const tip = document.getElementById("tip");
+  tip.textContent = event.target.dataset?.tip ?? "";
+  tip.hidden = !tip.textContent;
+  tip.style.left = `${Math.max(Math.min(event.clientX + 12, innerWidth - 320), 0)}px`;
+  tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight)}px`;
+}
+
+for (const item of document.querySelectorAll("[data-symbol]")) {
+  const svg = add(item, "svg", { width: 22, height: 20, viewBox: "-11 -10 22 20" });
+  symbol(svg, item.dataset.symbol, 0, 0, item.dataset.symbol in shapes ? {} : { class: "mark" });
+  item.prepend(svg);
+}
+forms.forEach((form, row) => form.querySelector("button").addEventListener("click", () => reset(form, row)));
+document.addEventListener("change", drawViews);
+document.addEventListener("pointermove", showTip);
+drawViews();
+curves.forEach(drawCurves);

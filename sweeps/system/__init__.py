@@ -1,0 +1,1 @@
+"""Processes, their environment and signals, and credentials."""

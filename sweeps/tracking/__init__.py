@@ -1,0 +1,1 @@
+"""MLflow. No other package imports it, and this one does so in processes of its own."""

@@ -1,0 +1,80 @@
+"""One burst, as the contents of a child run."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from stability import Outcome, Trace
+from stability.settings import show
+from stability.space import Floats
+from sweeps.folder import Record
+
+BURST_TAG = "burst"
+PARENT_TAG = "mlflow.parentRunId"
+# Each point is a row in MLflow's database. The ledger keeps every step.
+CURVE_POINTS = 40
+MAX_MESSAGE = 2000
+
+Point = tuple[str, float, int]  # a metric's name, value and step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Child:
+    name: str
+    status: str
+    start_time: int  # in milliseconds, as MLflow counts
+    end_time: int
+    params: dict[str, str]
+    tags: dict[str, str]
+    points: list[Point]  # each metric's in the order of its steps
+
+    @classmethod
+    def of(cls, record: Record, trace: Trace | None, *, parent_id: str, parent_start: int) -> "Child":
+        burst, observation = record.burst, record.observation
+        tags = {
+            PARENT_TAG: parent_id,
+            BURST_TAG: str(burst.number),
+            "outcome": record.outcome.value,
+            "phase": burst.phase.value,
+            "failure_step": record.failure_step,
+            "failure_site": record.failure_site,
+            "error": record.failure.message[:MAX_MESSAGE] if record.failure else None,
+        }
+        numbers = {
+            "diverged": None if record.outcome is Outcome.ERROR else record.outcome.diverged,
+            "failure_step": record.failure_step,
+            "final_loss": observation.final_loss,
+            # MLflow's parallel coordinates have no log axes.
+            "log10_learning_rate": math.log10(burst.settings.learning_rate),
+        }
+        points: list[Point] = [(name, float(value), 0) for name, value in numbers.items() if value is not None]
+        if trace:
+            points += _curve("loss", trace.losses, np.arange(len(trace.losses)), record.failure_step)
+            updates = np.flatnonzero(trace.gradient_norms != -1)
+            points += _curve("gradient_norm", trace.gradient_norms, updates, record.failure_step)
+        settings = {name: "off" if value is None else repr(value) for name, value in asdict(burst.settings).items()}
+        start_time = parent_start + burst.number  # MLflow lists runs by it
+        return cls(
+            name=f"{burst.phase} {burst.number}: {record.outcome} at {show(burst.settings.learning_rate)}",
+            status="FAILED" if record.outcome is Outcome.ERROR else "FINISHED",
+            start_time=start_time,
+            end_time=start_time + round(record.seconds * 1000),
+            params=settings | {"seed": str(burst.seed), "steps": str(burst.steps)},
+            tags={name: str(value) for name, value in tags.items() if value is not None},
+            points=points,
+        )
+
+
+def _curve(name: str, values: Floats, steps: np.ndarray, failure_step: int | None) -> Iterator[Point]:
+    """Evenly spread points, with the highest and the failure. Inf becomes NaN, which MLflow stores as it is."""
+    if not len(steps):
+        return
+    shown = np.where(np.isfinite(values), values, np.nan)
+    kept = set(steps[np.linspace(0, len(steps) - 1, CURVE_POINTS).round().astype(int)].tolist())
+    kept.add(int(steps[np.argmax(np.nan_to_num(shown[steps], nan=-np.inf))]))
+    if failure_step is not None and failure_step in steps:
+        kept.add(failure_step)
+    for step in sorted(kept):
+        yield name, float(shown[step]), step

@@ -1,0 +1,95 @@
+"""Log the boundary as an MLflow model that carries its own code and holds no pickle."""
+
+import hashlib
+import json
+import os
+import tempfile
+from dataclasses import asdict, replace
+from importlib import metadata
+from pathlib import Path
+
+import mlflow.pyfunc
+import pandas as pd
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModel, LoggedModelOutput, Run
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model, ModelSignature
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+
+import stability
+from stability.boundary import DEFAULT_RISK
+from stability.settings import LEARNING_RATE, SETTINGS
+from sweeps.answer.answer import FORMAT, Answer
+from sweeps.tracking import boundary_model
+
+MODEL_NAME = "boundary"
+# Tells one fit from another, so that each is logged once. It covers the run's id, too.
+FIT_TAG = "stability.fit"
+REQUIRED = ("mlflow", "numpy", "pandas", "scipy")
+
+SIGNATURE = ModelSignature(
+    inputs=Schema([ColSpec("long" if s.whole else "double", s.name, required=s is LEARNING_RATE) for s in SETTINGS]),
+    outputs=Schema(
+        [
+            ColSpec("boolean", "safe"),
+            *(ColSpec("double", name, required=False) for name in boundary_model.NUMBERS),
+            ColSpec("boolean", "too_slow"),
+            ColSpec("string", "reason"),
+            ColSpec("string", "settings"),
+        ]
+    ),
+    params=ParamSchema([ParamSpec("risk", "double", DEFAULT_RISK)]),
+)
+
+
+def log_boundary(client: MlflowClient, run: Run, result: Answer, *, register_as: str | None) -> None:
+    """Log this fit unless the run has it. An extended sweep's new fit is a new model, and a new registered version."""
+    run_id, experiment_id = run.info.run_id, run.info.experiment_id
+    failed = [asdict(replace(confirmation, traceback=None)) for confirmation in result.long_runs if confirmation.failed]
+    stored = json.dumps(
+        {"format": FORMAT, "present": asdict(result.present), "failed": failed, "boundary": result.boundary.to_dict()}
+    )
+    fit = hashlib.sha256(f"{run_id}{stored}".encode()).hexdigest()
+    found = client.search_logged_models([experiment_id], f"tags.`{FIT_TAG}` = '{fit}'")
+    model = found[0] if found else client.create_logged_model(experiment_id, MODEL_NAME, run_id, {FIT_TAG: fit})
+    if model.status != "READY":
+        with tempfile.TemporaryDirectory(prefix="stability-model-") as staging:
+            saved = _save(Path(staging), stored, result, Model(run_id=run_id, model_id=model.model_id))
+            client.log_model_artifacts(model.model_id, str(saved))
+        client.finalize_logged_model(model.model_id, "READY")
+    if all(output.model_id != model.model_id for output in (run.outputs.model_outputs if run.outputs else [])):
+        client.log_outputs(run_id, [LoggedModelOutput(model.model_id, step=0)])
+    if register_as:
+        _register(client, register_as, run_id, model, fit)
+
+
+def _save(staging: Path, stored: str, result: Answer, description: Model) -> Path:
+    data, loader = staging / "boundary.json", Path(boundary_model.__file__)
+    data.write_text(stored, encoding="utf-8")
+    # Null has no type, so an example that is unclipped leaves the clip out.
+    example = {name: value for name, value in asdict(result.boundary.space.nearest(result.present)).items() if value}
+    types = {s.name: "int64" if s.whole else "float64" for s in SETTINGS if s.name in example}
+    # MLflow would otherwise copy the lock file of a uv project in the working directory, TensorFlow and all.
+    os.environ["MLFLOW_UV_AUTO_DETECT"] = "false"
+    mlflow.pyfunc.save_model(
+        path=str(staging / "model"),
+        loader_module=loader.stem,
+        data_path=str(data),
+        code_paths=[str(Path(stability.__file__).parent), str(loader)],
+        mlflow_model=description,
+        signature=SIGNATURE,
+        input_example=pd.DataFrame([example]).astype(types),
+        pip_requirements=[f"{name}=={metadata.version(name)}" for name in REQUIRED],
+    )
+    return staging / "model"
+
+
+def _register(client: MlflowClient, name: str, run_id: str, model: LoggedModel, fit: str) -> None:
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+    if all(version.name != name for version in client.search_model_versions(f"tags.`{FIT_TAG}` = '{fit}'")):
+        # A `models:/` source would be looked up in MLflow's default store, not in the client's.
+        client.create_model_version(name, model.artifact_location, run_id, {FIT_TAG: fit}, model_id=model.model_id)

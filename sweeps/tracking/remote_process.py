@@ -1,0 +1,154 @@
+"""The child process of `remote`: one request to the MLflow store, answered in one line of JSON."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+
+from sweeps.errors import InputError, SweepError
+from sweeps.folder import RUNS, Ledger, State, SweepFolder, facts_in, lock
+from sweeps.system.credentials import public_uri, scrub
+from sweeps.tracking import connection, store
+from sweeps.tracking.mirror import HEARTBEAT_SECONDS, Mirror
+from sweeps.tracking.remote import RUN_ID
+
+# A run whose driver has been silent for this long is interrupted. It allows for slow uploads and unequal clocks.
+SILENT_SECONDS = 120.0
+# Before a run is taken over, its heartbeat is watched for this long, which needs no clock but ours.
+LISTEN_SECONDS = 4 * HEARTBEAT_SECONDS
+# A download may meet a ledger that the server is just replacing.
+DOWNLOAD_ATTEMPTS = 3
+ANSWER_FILES = (SweepFolder.table.name, SweepFolder.report.name, SweepFolder.answer.name)
+
+
+def fetch(name: str) -> SweepFolder:
+    client = connection.connect()
+    run = _find(client, name)
+    with tempfile.TemporaryDirectory(prefix="stability-") as temp:
+        _download(client, run, Path(temp), have_code=False)
+        folder = SweepFolder.create(run.info.run_id, RUNS / run.info.run_id)
+        folder.copy_mark.touch()
+        _install(Path(temp), folder, run)
+    return folder
+
+
+def refresh(name: str) -> SweepFolder:
+    client, folder = connection.connect(), SweepFolder(Path(name))
+    run = _find(client, folder.run_id or "")
+    with tempfile.TemporaryDirectory(prefix="stability-") as temp:
+        _download(client, run, Path(temp), have_code=folder.code_archive.is_file())
+        _install(Path(temp), folder, run)
+    return folder
+
+
+def take_over(name: str) -> SweepFolder:
+    client, run_id = connection.connect(), SweepFolder(Path(name)).run_id or ""
+    first, deadline = _find(client, run_id), time.monotonic() + LISTEN_SECONDS
+    while _state(run := _find(client, run_id)) is State.RUNNING and time.monotonic() < deadline:
+        if run.data.tags.get(connection.HEARTBEAT_TAG) != first.data.tags.get(connection.HEARTBEAT_TAG):
+            raise InputError(f"Sweep {run_id} is still running elsewhere. Wait for it, or stop it first.")
+        time.sleep(1)
+    return refresh(name)
+
+
+def register(name: str) -> SweepFolder:
+    client, folder = connection.connect(), SweepFolder(Path(name))
+    run = connection.open_run(client, folder)
+    if store.is_on_this_disk(run.info.artifact_uri):
+        client.set_terminated(run.info.run_id, "FAILED")
+        raise InputError(
+            f"The job's results would be lost with its node: MLflow keeps this experiment's files at "
+            f"{run.info.artifact_uri}, a path on whichever machine writes them. Start the server with "
+            "--artifacts-destination, and name a new experiment under `mlflow:` in the config."
+        )
+    Mirror(folder).tell(State.QUEUED)
+    return folder
+
+
+def close_run(name: str) -> SweepFolder:
+    folder = SweepFolder(Path(name))
+    state = facts_in(folder).state or State.INTERRUPTED
+    folder.log.touch()
+    client, run_id = Mirror(folder).tell(state)
+    if state is State.FINISHED:
+        client.set_terminated(run_id)
+    return folder
+
+
+def _find(client: MlflowClient, name: str) -> Run:
+    if RUN_ID.fullmatch(name):
+        run = connection.run_by_id(client, name)
+    else:
+        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+        found = client.search_runs(experiments, f"tags.`{connection.JOB_ID_TAG}` = '{name}'", max_results=1)
+        run = found[0] if found else None
+    where = f"MLflow at {public_uri(os.environ[store.VARIABLE])}"
+    if run is None:
+        raise InputError(f"There is no sweep {name!r} here or in {where}. Check the id and {store.VARIABLE}.")
+    if connection.STATE_TAG not in run.data.tags:
+        parent = run.data.tags.get("mlflow.parentRunId")
+        raise InputError(f"Run {name} in {where} is not a sweep." + (f" Try its parent, {parent}." if parent else ""))
+    return run
+
+
+def _state(run: Run) -> State:
+    state = State(run.data.tags[connection.STATE_TAG])
+    silent = time.time() - float(run.data.tags[connection.HEARTBEAT_TAG]) > SILENT_SECONDS
+    return State.INTERRUPTED if state is State.RUNNING and silent else state
+
+
+def _download(client: MlflowClient, run: Run, temp: Path, *, have_code: bool) -> None:
+    run_id, state = run.info.run_id, _state(run)
+    for attempts_left in reversed(range(DOWNLOAD_ATTEMPTS)):
+        try:
+            client.download_artifacts(run_id, SweepFolder.ledger.name, str(temp))
+            with Ledger(temp) as ledger:
+                ledger.verify()
+                ledger.note(state=state, publishing=False)
+            break
+        except Exception:
+            if not attempts_left:
+                raise
+            time.sleep(1)
+    wanted = {
+        SweepFolder.log.name,
+        *([] if have_code else [SweepFolder.code_archive.name]),
+        *(ANSWER_FILES * (state is State.FINISHED)),
+    }
+    for name in wanted & {artifact.path for artifact in client.list_artifacts(run_id)}:
+        client.download_artifacts(run_id, name, str(temp))
+
+
+def _install(temp: Path, folder: SweepFolder, run: Run) -> None:
+    """Replace a copy's files, unless a driver has taken the folder meanwhile."""
+    with lock.locked(folder, wait_seconds=10):
+        if not folder.copy_mark.exists():
+            return
+        connection.link(folder, run)
+        for name in (SweepFolder.code_archive.name, SweepFolder.log.name, *ANSWER_FILES, SweepFolder.ledger.name):
+            if (temp / name).is_file():
+                partial = folder.path / f".{name}.partial"
+                partial.write_bytes((temp / name).read_bytes())
+                partial.replace(folder.path / name)
+
+
+def main(command: str, argument: str) -> dict[str, object]:
+    commands = {function.__name__: function for function in (fetch, refresh, take_over, register, close_run)}
+    where = f"MLflow at {public_uri(os.environ[store.VARIABLE])}"
+    try:
+        return {"result": str(commands[command](argument))}
+    except connection.UnreachableError as error:
+        return {"error": f"{where} is down ({error}). Start it, or check {store.VARIABLE}.", "bad_input": False}
+    except SweepError as error:
+        return {"error": scrub(str(error)), "bad_input": isinstance(error, InputError)}
+    except Exception as error:
+        return {"error": scrub(f"{where} failed: {' '.join(str(error).split())[:400]}"), "bad_input": False}
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(*sys.argv[1:])))

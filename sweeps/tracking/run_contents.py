@@ -1,0 +1,184 @@
+"""What a finished sweep shows: its report, and the contents of its MLflow run."""
+
+import json
+import math
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+
+from stability import Recommendation
+from stability.settings import SETTING_NAMES
+from sweeps.answer.answer import Answer
+from sweeps.answer.summary import headline, recommendation_values, summary
+from sweeps.config import Config
+from sweeps.folder import Ledger, Record, SweepFolder, table
+from sweeps.report.page import write_report
+from sweeps.tracking.child_runs import log_children
+from sweeps.tracking.model import MODEL_NAME, log_boundary
+from sweeps.tracking.provenance import provenance
+
+__all__ = ["publish_sweep", "write_report"]
+
+# Every MLflow server takes a tag or a param of this length.
+MAX_TEXT = 5000
+TABLE = "bursts.json"
+
+
+def publish_sweep(client: MlflowClient, run_id: str, folder: SweepFolder) -> None:
+    """Fill the sweep's run and end it. Calling it again, also after a failure midway, duplicates nothing."""
+    result, run = Answer.load(folder), client.get_run(run_id)
+    recommendation = result.recommend()
+    with Ledger(folder) as ledger:
+        config, records = Config.model_validate(ledger.facts.config), ledger.settled_records()
+        resolved = _resolved(config, result)
+        params = dict(_flat(resolved))
+        # Where a sweep first ran is not rewritten by a later upload from somewhere else.
+        tags = {name: text for name, text in provenance(ledger, result).items() if name not in run.data.tags}
+        _update(
+            client,
+            run,
+            params=params,
+            metrics=_metrics(result, recommendation),
+            tags=_tags(result, recommendation, run) | tags,
+            step=len(records),
+        )
+        _log_files(client, run_id, result, records, resolved, recommendation_values(result, recommendation))
+        log_children(client, run, ledger, records, result, limit=config.mlflow.children)
+    log_boundary(client, run, result, register_as=config.mlflow.register_as)
+    client.set_terminated(run_id)
+
+
+def _resolved(config: Config, result: Answer) -> dict[str, Any]:
+    """The config with what the sweep settled filled in. It is itself a config."""
+    space = config.space.model_copy(update={name: getattr(result.boundary.space, name) for name in SETTING_NAMES})
+    mode = {} if result.profile.own_loop else {"clip_mode": result.profile.clip_mode}
+    typed = config.model_copy(update={"space": space, **mode}).as_typed()
+    return typed | {"name": result.name}
+
+
+def _flat(resolved: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in resolved.items():
+        if isinstance(value, dict) and prefix != "space.":
+            yield from _flat(value, f"{prefix}{name}.")
+        elif isinstance(value, dict):
+            yield f"{prefix}{name}", f"{value['low']:g} to {value['high']:g}{', or off' * value['off']}"
+        elif isinstance(value, list):
+            yield f"{prefix}{name}", ", ".join("off" if item is None else str(item) for item in value) or "none"
+        else:
+            yield f"{prefix}{name}", str(value)
+
+
+def _metrics(result: Answer, recommendation: Recommendation | None) -> dict[str, float | None]:
+    """Every metric that a sweep can have; None where this one has not."""
+    verdict, calibration = result.check(), result.boundary.calibration
+    confirmation = recommendation.confirmation if recommendation else None
+    recommended = (*SETTING_NAMES, "risk", "risk_upper_bound")
+    return {
+        "bursts": result.bursts,
+        **{f"outcomes.{outcome}": count for outcome, count in result.outcomes.items()},
+        "edge_learning_rate": verdict.edge_learning_rate,
+        "max_safe_learning_rate": verdict.max_safe_learning_rate,
+        **{f"recommended.{name}": getattr(recommendation, name, None) for name in recommended},
+        **{f"drift.{name}": getattr(result.drift, name, None) for name in ("factor", "low", "high")},
+        "confirmed_runs": confirmation.runs if confirmation else 0,
+        **{f"calibration.{name}": getattr(calibration, name, None) for name in ("brier", "base_brier")},
+    }
+
+
+def _tags(result: Answer, recommendation: Recommendation | None, run: Run) -> dict[str, str]:
+    tables = [one for one in json.loads(run.data.tags.get("mlflow.loggedArtifacts", "[]")) if one["path"] != TABLE]
+    return {
+        "mlflow.note.content": _description(result, recommendation),
+        "mlflow.loggedArtifacts": json.dumps([*tables, {"path": TABLE, "type": "table"}]),
+        "recommended": str(recommendation.settings) if recommendation else "nothing",
+        "confirmed": json.dumps(bool(recommendation and recommendation.confirmed)),
+        "findings": ", ".join(finding.code for finding in result.diagnosis.findings) or "none",
+    }
+
+
+def _description(result: Answer, recommendation: Recommendation | None) -> str:
+    """The verdict in Markdown. MLflow folds a long description, so the way to the maps comes second."""
+    return "\n\n".join(
+        [
+            f"**{_as_text(headline(result, recommendation))}**",
+            f"The maps are in **Artifacts**, `{SweepFolder.report}`. "
+            f"The model `{MODEL_NAME}` gives the risk of other settings.",
+            *(
+                f"**{section.title}:** {_as_text(section.text)}"
+                for section in summary(result)
+                if not section.code and not (section.title == "Use" and recommendation)
+            ),
+        ]
+    )
+
+
+def _as_text(text: str) -> str:
+    """Markdown that shows this text, so that a user's name or message cannot become a link, a tag or an image."""
+    marks = r"[\\*\[\]<>&|~#$]|(?<![0-9A-Za-z])_|_(?![0-9A-Za-z])|`"
+    return re.sub(marks, lambda found: f"&#{ord(found[0])};", " ".join(text.replace("`", "'").split()))
+
+
+def _update(
+    client: MlflowClient,
+    run: Run,
+    *,
+    params: Mapping[str, str],
+    metrics: Mapping[str, float | None],
+    tags: Mapping[str, str],
+    step: int,
+) -> None:
+    """Log what the run lacks or has differently."""
+    logged, now = run.data, int(time.time() * 1000)
+    # MLflow never changes a param, so a value that `resume` changed goes into a tag.
+    resumed = {
+        f"resumed.{name}": text
+        for name, text in params.items()
+        if logged.params.get(name, text[:MAX_TEXT]) != text[:MAX_TEXT] or f"resumed.{name}" in logged.tags
+    }
+    # Nor does it forget a metric: one that no longer has a value becomes NaN.
+    values = {
+        name: math.nan if v is None else float(v)
+        for name, v in metrics.items()
+        if v is not None or name in logged.metrics
+    }
+    client.log_batch(
+        run.info.run_id,
+        params=[Param(name, text[:MAX_TEXT]) for name, text in params.items() if name not in logged.params],
+        metrics=[Metric(n, v, now, step) for n, v in values.items() if repr(logged.metrics.get(n)) != repr(v)],
+        tags=[RunTag(name, text[:MAX_TEXT]) for name, text in {**tags, **resumed}.items()],
+        synchronous=True,
+    )
+
+
+def _log_files(
+    client: MlflowClient,
+    run_id: str,
+    result: Answer,
+    records: Sequence[Record],
+    config: dict[str, Any],
+    recommendation: dict[str, Any],
+) -> None:
+    rows = [table.row_of(record) for record in records]
+    calibration = result.boundary.calibration
+    written = {
+        "config.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
+        "recommendation.json": json.dumps(recommendation, indent=2),
+        "calibration.json": json.dumps(asdict(calibration) if calibration else {}, indent=2),
+        TABLE: json.dumps({"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}),
+    }
+    with tempfile.TemporaryDirectory(prefix="stability-artifacts-") as staging:
+        for name, text in written.items():
+            Path(staging, name).write_text(text, encoding="utf-8")
+        folder = SweepFolder(result.folder)
+        for file in filter(Path.is_file, (folder.answer, folder.table, folder.report, *folder.pictures)):
+            shutil.copyfile(file, Path(staging, file.name))
+        client.log_artifacts(run_id, staging)

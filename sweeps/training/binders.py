@@ -1,0 +1,153 @@
+"""One binder for each setting that lives on a model. The batch size has none, since the data's source takes it.
+
+`put` gives a fresh model the setting by Keras's own means, for a confirmation run and for `sweeps.apply`. A binder's
+instance serves a model whose step is traced once for many bursts: that step reads the binder's `variables`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from stability import Settings
+from stability.settings import ClipMode
+from sweeps.errors import InputError
+from sweeps.tasks import ScaledWeight
+from sweeps.training import internals
+from sweeps.training.model.clipping import Clipper, set_clipping
+from sweeps.training.model.initial import mirrors
+from sweeps.training.model.rescaling import with_peak
+from sweeps.training.schedule import ScaledSchedule, find_peak, schedule_of, shorten_own_warmup
+
+APPLIED_MARK = "stability_sweep_init_scale"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reach:
+    """What the settings act on in one model."""
+
+    clip_mode: ClipMode
+    scaled: Sequence[ScaledWeight]
+    within_steps: int | None = None  # compresses a warm-up that a run of this length would not finish
+
+
+class Binder(Protocol):
+    variables: list[tf.Variable]
+
+    def values(self, settings: Settings, steps: int) -> list[float]:
+        """What `variables` hold in a run of so many steps."""
+
+    @staticmethod
+    def put(model: keras.Model, settings: Settings, reach: Reach) -> None: ...
+
+
+class InitScale:
+    def __init__(self, reach: Reach) -> None:
+        self.variables = [tf.Variable(1.0, dtype=tf.float64)]
+        reason = "no trainable weight is freshly drawn at random; name the ones to scale with `init_weights`"
+        self.inert = {} if reach.scaled else {"init_scale": reason}
+
+    def values(self, settings: Settings, steps: int) -> list[float]:
+        return [settings.init_scale]
+
+    @staticmethod
+    def put(model: keras.Model, settings: Settings, reach: Reach) -> None:
+        if settings.init_scale == 1:
+            return
+        if hasattr(model, APPLIED_MARK):
+            raise InputError(
+                "This model's weights were scaled already. Build a new model, and apply the settings once."
+            )
+        weights = model.weights
+        for expected in reach.scaled:
+            if expected.index >= len(weights) or tuple(weights[expected.index].shape) != expected.shape:
+                raise InputError(
+                    f"The model has no weight like the swept model's {expected.path} {expected.shape}. Pass the model "
+                    "that was swept; if it is not built yet, pass a batch of inputs as `example=`."
+                )
+        for weight in (weights[expected.index] for expected in reach.scaled):
+            values = weight.value * settings.init_scale
+            for variable in (*mirrors(model, weight), weight):
+                variable.assign(values)
+        setattr(model, APPLIED_MARK, settings.init_scale)
+
+
+class LearningRate:
+    """The rate, or a schedule's peak. `own` is the user's."""
+
+    def __init__(self, model: keras.Model) -> None:
+        optimizer = internals.inner_optimizer(model)
+        schedule = schedule_of(optimizer)
+        self.peak = None if schedule is None else find_peak(schedule, optimizer)
+        if self.peak is None:
+            self.own = float(f"{float(optimizer.learning_rate.numpy()):.6g}")
+            self.variables = [optimizer.learning_rate.value]
+        else:
+            self.own = self.peak.rate
+            factor, compressed = self.variables = [tf.Variable(1.0, dtype=tf.float64), tf.Variable(0, dtype=tf.int64)]
+            optimizer.learning_rate = ScaledSchedule(schedule, factor, self.peak.step, compressed, self.peak.start)
+
+    def values(self, settings: Settings, steps: int) -> list[float]:
+        rate = float(settings.learning_rate)
+        return [rate] if self.peak is None else [rate / self.peak.rate, self.peak.warmup_within(steps)]
+
+    @staticmethod
+    def put(model: keras.Model, settings: Settings, reach: Reach) -> None:
+        optimizer, rate = internals.inner_optimizer(model), float(settings.learning_rate)
+        schedule = schedule_of(optimizer)
+        if reach.within_steps is not None:
+            shorten_own_warmup(optimizer, reach.within_steps)
+        if schedule is None:
+            optimizer.learning_rate = rate
+        elif reach.within_steps is None:
+            optimizer.learning_rate = with_peak(schedule, rate, optimizer)
+        else:
+            peak = find_peak(schedule, optimizer)
+            reached = peak.warmup_within(reach.within_steps)
+            warmup = (peak.step, reached) if reached < peak.step else (0, 0)
+            optimizer.learning_rate = ScaledSchedule(schedule, rate / peak.rate, *warmup, peak.start)
+
+
+class Clip:
+    def __init__(self, clipper: Clipper) -> None:
+        self.variables = [clipper.threshold]
+
+    def values(self, settings: Settings, steps: int) -> list[float]:
+        return [np.inf if settings.clip is None else settings.clip]
+
+    @staticmethod
+    def put(model: keras.Model, settings: Settings, reach: Reach) -> None:
+        set_clipping(internals.inner_optimizer(model), reach.clip_mode, settings.clip)
+        model.train_function = None  # A step that is already traced would keep the old clipping.
+
+
+BINDERS: tuple[type[Binder], ...] = (InitScale, LearningRate, Clip)
+
+
+class Binders:
+    """All the binders of one model."""
+
+    def __init__(self, model: keras.Model, reach: Reach, clipper: Clipper) -> None:
+        self.scale, self.rate = InitScale(reach), LearningRate(model)
+        self._all: tuple[Binder, ...] = (self.scale, self.rate, Clip(clipper))
+        self.variables = [variable for binder in self._all for variable in binder.variables]
+
+    def values(self, settings: Settings, steps: int) -> list[float]:
+        return [value for binder in self._all for value in binder.values(settings, steps)]
+
+    def set(self, settings: Settings, steps: int) -> None:
+        for variable, value in zip(self.variables, self.values(settings, steps), strict=True):
+            variable.assign(value, read_value=False)
+
+
+def apply_settings(model: keras.Model, settings: Settings, reach: Reach, *, example: Any = None) -> None:
+    if getattr(model, "optimizer", None) is None:
+        raise InputError("The model is not compiled. Call `model.compile(...)` first, and apply the settings after it.")
+    schedule_of(internals.inner_optimizer(model))  # A rate that we cannot set is refused before anything changes.
+    if example is not None and not all(layer.built for layer in internals.all_layers(model)):
+        internals.forward(model, example, training=False)
+    for binder in BINDERS:
+        binder.put(model, settings, reach)

@@ -1,0 +1,1 @@
+"""Training one run, and measuring it."""

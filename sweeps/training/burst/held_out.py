@@ -1,0 +1,96 @@
+"""The data on which settings are compared: the workload's validation data, else rows that are set aside."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stability.comparison import checkpoint_steps
+from stability.space import Floats
+from sweeps.tasks import Burst, HeldOut
+from sweeps.training import internals
+from sweeps.training.burst.constant import data_loss
+from sweeps.training.burst.observer import Observer
+from sweeps.training.burst.probe import Yardstick, split
+from sweeps.training.data import batches
+from sweeps.training.data.arrays import ArraySource
+from sweeps.training.data.batches import Batch, Run
+from sweeps.training.data.streams import StreamSource
+from sweeps.training.model.built import Built, is_stateful, source_of, traced_flat
+
+# A run measures at most this many rows at each checkpoint, which costs a default run about a quarter more.
+MAX_ROWS = 4096
+# This share of the rows is set aside, if that gives at least so many.
+SHARE, MIN_ROWS = 0.2, 16
+
+
+class HeldOutData:
+    """`kind` says where the data comes from; None if there is none. `note` says why validation data was not used."""
+
+    def __init__(self, built: Built, yardstick: Yardstick | None, observer: Observer) -> None:
+        self._built, self._observer, self.note = built, observer, ""
+        self._validation: list[Batch] = []
+        self.kind: HeldOut | None = None
+        if yardstick is None or is_stateful(built.model):
+            return
+        self._size, source = batches.size(yardstick.examples[0]), built.source
+        if built.validation is not None:
+            try:
+                self._validation, self.kind = self._read_validation(), "validation"
+                return
+            except Exception as error:
+                self.note = f"The validation data could not be used: {str(error).strip().partition(chr(10))[0]}"
+        if isinstance(source, ArraySource) and (source.rows or 0) * SHARE >= MIN_ROWS:
+            self.kind = "set_aside"
+
+    def train(self, burst: Burst, train: Callable[[list[Run]], Floats]) -> tuple[Floats, tuple[float, ...]]:
+        """The record of a run on the other data, and the held-out loss at each checkpoint that it reached."""
+        source, size, pad = self._built.source, burst.settings.batch_size, burst.mode == "xla"
+        if self.kind == "set_aside" and isinstance(source, ArraySource):
+            aside, kept = source.divided(min(int((source.rows or 0) * SHARE), MAX_ROWS), burst.seed)
+            examples, evaluate = split([source.take(aside)], self._size), None
+            runs = source.runs_among(kept, size, burst.steps, burst.seed, pad=pad)
+        else:
+            examples, evaluate = self._validation, self._validation_loss
+            runs = source.runs(size, burst.steps, burst.seed, pad=pad)
+        records: list[Floats] = []
+        losses: list[float] = []
+        checkpoints = checkpoint_steps(burst.steps)
+        for run, step in batches.cut_at(runs, checkpoints):
+            records.append(train([run]))
+            if not np.isfinite(records[-1][-1]).all():
+                break
+            if step in checkpoints:
+                parts = self._observer.plain_losses(examples, evaluate)
+                losses += [float(np.average(parts, weights=list(map(batches.size, examples))))] * checkpoints.count(
+                    step
+                )
+        return np.concatenate(records), tuple(losses)
+
+    def _read_validation(self) -> list[Batch]:
+        given = self._built.validation
+        parts = given if isinstance(given, tuple | list) else (given,)
+        arguments = dict(zip(("x", "y", "sample_weight"), parts, strict=False)) | {"shuffle": False}
+        source = source_of(arguments, self._built.model, reopen=lambda: given)
+        if isinstance(source, StreamSource):
+            source.survey()
+        self._spec = source.spec
+        examples, rows = [], 0
+        for batch in split(source.wide_sample(), self._size):
+            if rows < MAX_ROWS:
+                examples.append(batch)
+                rows += batches.size(batch)
+        self._observer.plain_losses(examples[:1], self._validation_loss)
+        return examples
+
+    @cached_property
+    def _validation_loss(self) -> Any:
+        """Validation data has a structure of its own: it may lack the sample weights, for one."""
+        model = self._built.model
+
+        def loss(batch: Batch) -> tf.Tensor:
+            return tf.stack(data_loss(model, batch, internals.forward(model, batch[0], training=False)))
+
+        return traced_flat(model, loss, self._spec)

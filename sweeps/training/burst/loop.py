@@ -1,0 +1,150 @@
+"""The compiled loop: many steps of the user's own `train_step` in one call, left at the first non-finite value."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from stability.space import Floats
+from sweeps.errors import InputError
+from sweeps.tasks import Mode
+from sweeps.training.data import batches
+from sweeps.training.data.batches import Batch, Run
+from sweeps.training.model.clipping import NOTHING_MEASURED, Clipper
+
+# The columns of what the loop records for each step.
+COLUMNS = 4
+LOSS, NORM, CLIP_SIZE, LARGEST = range(COLUMNS)
+# The operations of `tf.random`, which keep their state outside the model.
+GLOBAL_RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial")
+
+# Between two steps: the next one's number, the record, and whether all in it is finite.
+State = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+
+
+def loss_in(logs: Any) -> Any:
+    """The total loss among what a `train_step` returned."""
+    names = list(logs) if isinstance(logs, Mapping) else []
+    losses = [name for name in names if "loss" in name.lower()]
+    for name in ("loss", "total_loss", *(losses if len(losses) == 1 else ())):
+        if name in names:
+            return logs[name]
+    raise InputError(f"`train_step` returns {names or 'no named values'}. Return the total loss under the key 'loss'.")
+
+
+def step_loss(logs: Any) -> tf.Tensor:
+    return tf.reduce_mean(tf.cast(loss_in(logs), tf.float32))
+
+
+def plan_of(run: Run, mode: Mode) -> list[tf.Tensor]:
+    """A run's rows, sizes and bounds, and the batch sizes to compile for."""
+    compiled = run.batch_sizes if mode == "xla" else []
+    return [tf.constant(np.asarray(part, np.int32)) for part in (run.rows, run.sizes, (run.start, run.stop), compiled)]
+
+
+class Loop:
+    """Trains a model on runs of batches. Its step is traced once per mode; XLA compiles it for each batch shape."""
+
+    def __init__(self, model: keras.Model, clipper: Clipper, spec: Batch) -> None:
+        self._model = model
+        self._clipper = clipper
+        self._spec = spec
+        self._steps: dict[tuple[Mode, bool], Any] = {}
+        self._loops: dict[tuple[Any, int], Any] = {}
+        self.uses_global_randomness = False
+
+    def train(self, runs: Iterable[Run], *, mode: Mode, clipped: bool) -> Floats:
+        """One row for each step that ran."""
+        parts = []
+        for run in runs:
+            function = self.function(run, mode=mode, clipped=clipped)
+            record, stop = function(*plan_of(run, mode), *batches.leaves(run.chunk))
+            parts.append(record.numpy()[run.start : stop.numpy()])
+            if not np.isfinite(parts[-1][-1]).all():
+                break
+        return np.concatenate(parts).astype(np.float64)
+
+    def step(self, mode: Mode, *, clipped: bool = True) -> Any:
+        """The function that trains on the tensors of one batch, and returns the step's row of the record."""
+        if not clipped:
+            self.step(mode)  # shows whether gradients are sparse
+        self._clipper.densify = clipped or not self._clipper.sparse
+        key = (mode, self._clipper.densify)
+        self._clipper.xla = mode == "xla"
+        if mode == "eager":
+            return self._step
+        if key not in self._steps:
+            function = tf.function(self._step, jit_compile=mode == "xla", autograph=False)
+            self._steps[key] = traced = function.get_concrete_function(*batches.leaves(self._spec))
+            graph = traced.graph.as_graph_def()
+            nodes = (*graph.node, *(node for part in graph.library.function for node in part.node_def))
+            self.uses_global_randomness |= any(node.op.startswith(GLOBAL_RANDOM_OPS) for node in nodes)
+        return self._steps[key]
+
+    def _step(self, *tensors: tf.Tensor) -> tf.Tensor:
+        batch = batches.packed(tensors, like=self._spec)
+        self._clipper.measured.assign(NOTHING_MEASURED)
+        self._model.reset_metrics()  # otherwise the loss that a step reports is a running mean
+        loss = step_loss(self._model.train_step(batch))
+        return tf.concat([loss[None], self._clipper.measured.read_value()], axis=0)
+
+    def function(self, run: Run, *, mode: Mode, clipped: bool) -> Any:
+        """The loop for such a run. It takes the run's plan and its chunk, and returns a record and its last step."""
+        step, compiled_sizes = self.step(mode, clipped=clipped), len(run.batch_sizes) if mode == "xla" else 0
+
+        def loop(*tensors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return _run_steps(step, *tensors)
+
+        if mode == "eager":
+            return loop
+        if (step, compiled_sizes) not in self._loops:
+            plan = [tf.TensorSpec(shape, tf.int32) for shape in ([None, None], [None], [2], [compiled_sizes])]
+            chunk = [tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) for spec in batches.leaves(self._spec)]
+            function = tf.function(loop, jit_compile=mode == "xla", autograph=False)
+            self._loops[step, compiled_sizes] = function.get_concrete_function(*plan, *chunk)
+        return self._loops[step, compiled_sizes]
+
+
+def _run_steps(
+    step: Any, rows: tf.Tensor, sizes: tf.Tensor, bounds: tf.Tensor, compiled: tf.Tensor, *chunk: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The record of a run, and the step at which it ended.
+
+    XLA needs a batch's size when it compiles. So there each size in `compiled` has a loop of its own, which runs
+    while the steps have that size, and the loops take turns. With no such sizes, one loop takes them as they come.
+    """
+    stop, count = bounds[1], tf.shape(sizes)[0]
+
+    def goes_on(index: tf.Tensor, _: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
+        return tf.logical_and(finite, index < stop)
+
+    def advance(index: tf.Tensor, record: tf.Tensor, size: tf.Tensor) -> State:
+        taken = rows[index, :size]  # a slice of int32 stays on the host, where a gather would wait for a GPU
+        row = step(*(tf.gather(array, taken) for array in chunk))
+        record = tf.tensor_scatter_nd_update(record, [[index]], row[None])
+        return index + 1, record, tf.reduce_all(tf.math.is_finite(row))
+
+    def while_sized(size: tf.Tensor, state: State) -> State:
+        def fits(index: tf.Tensor, record: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
+            return tf.logical_and(goes_on(index, record, finite), sizes[tf.minimum(index, count - 1)] == size)
+
+        return _while(fits, lambda index, record, _: advance(index, record, size), state)
+
+    def turn(index: tf.Tensor, record: tf.Tensor, finite: tf.Tensor) -> State:
+        if not compiled.shape[0]:
+            return advance(index, record, sizes[index])
+        state = index, record, finite
+        for size in tf.unstack(compiled):
+            state = while_sized(size, state)
+        return state
+
+    end, record, _ = _while(goes_on, turn, (bounds[0], tf.zeros([count, COLUMNS]), tf.constant(True)))
+    return record, end
+
+
+def _while(condition: Callable[..., tf.Tensor], body: Callable[..., State], state: State) -> State:
+    shapes = (tf.TensorShape([]), tf.TensorShape([None, COLUMNS]), tf.TensorShape([]))
+    final: State = tf.while_loop(condition, body, state, shape_invariants=shapes, parallel_iterations=1)
+    return final

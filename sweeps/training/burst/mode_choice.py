@@ -1,0 +1,128 @@
+"""Choose the compile mode in which a worker's share of a sweep costs least, compiling included."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import tensorflow as tf
+
+from sweeps.config.ranges import batch_sizes
+from sweeps.errors import InputError
+from sweeps.tasks import Mode
+from sweeps.training import internals
+from sweeps.training.burst.rig import Rig
+
+# A mode is first tried on this many steps, at a rate too small to diverge.
+TRIED_STEPS = 24
+TRIED_RATE = 1e-20
+# A warm step is timed over about this long, or a whole burst: over less, the call's own cost hides a small step's.
+TIMED_SECONDS = 0.05
+# Compiling a batch shape with XLA takes at least about this long, so shorter sweeps need not try it.
+MIN_COMPILE_SECONDS = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """What a mode costs each worker, in seconds."""
+
+    once: float  # tracing, and in graph mode optimizing the graph
+    per_shape: float  # compiling for one shape of batch
+    per_step: float
+
+    def total(self, *, shapes: int, steps: int) -> float:
+        return self.once + shapes * self.per_shape + steps * self.per_step
+
+
+def choose_mode(rig: Rig, workers: int) -> tuple[Mode, str]:
+    """The pinned mode or the cheaper one, and a note for the user. It raises if the model cannot train."""
+    model, config = rig.built.model, rig.config
+    if model.run_eagerly:
+        _Trial(rig, "eager")
+        return "eager", "The model is compiled with `run_eagerly=True`, so bursts run eagerly, which is slow."
+    if config.jit != "auto":
+        _try_pinned(rig, config.jit)
+        return config.jit, ""
+
+    trial = _Trial(rig, "graph")
+    unfit = rig.built.source.shapes_vary or rig.loop.uses_global_randomness
+    if unfit or not all(layer.supports_jit for layer in internals.all_layers(model)):
+        return "graph", ""
+    steps, shapes = math.ceil(config.bursts / workers) * config.steps, _shapes(rig)
+    graph = trial.cost()
+    if steps * graph.per_step < shapes * MIN_COMPILE_SECONDS:
+        return "graph", ""
+    try:
+        xla = _Trial(rig, "xla").cost()
+    except tf.errors.OpError:
+        return "graph", ""
+    return ("xla" if xla.total(shapes=shapes, steps=steps) < graph.total(shapes=shapes, steps=steps) else "graph"), ""
+
+
+def _try_pinned(rig: Rig, mode: Mode) -> None:
+    try:
+        _Trial(rig, mode)
+    except tf.errors.OpError as error:
+        if mode == "graph":
+            raise
+        _Trial(rig, "graph")  # A model that cannot train at all raises here.
+        cause = error.message.splitlines()[0][:200]
+        raise InputError(f"XLA cannot compile this model ({cause}). Set `jit: graph`.") from None
+
+
+def _shapes(rig: Rig) -> int:
+    """How many shapes of batch a sweep has: one for each batch size, and one if a burst reaches a short batch."""
+    source, config, own = rig.built.source, rig.config, rig.own.batch_size
+    sizes = [own] if source.fixed_batch_size else [int(size) for size in batch_sizes(config, own).points]
+    if source.rows is None:
+        return 2 * len(sizes)  # a stream's length is not known
+    return sum(2 if size < source.rows < size * config.steps and source.rows % size else 1 for size in sizes)
+
+
+class _Trial:
+    """Traces a mode and trains a few steps in it, on the start of a burst."""
+
+    def __init__(self, rig: Rig, mode: Mode) -> None:
+        self._rig, self._mode = rig, mode
+        config, source, own = rig.config, rig.built.source, rig.own.batch_size
+        size = own if source.fixed_batch_size else int(batch_sizes(config, own).nearest(own) or own)
+        self._run = next(source.runs(size, config.steps, config.seed, pad=mode == "xla"))
+        self._tracing = _seconds(lambda: rig.loop.step(mode, clipped=False))
+        self._first, _ = self._train(TRIED_STEPS)
+
+    def cost(self) -> Cost:
+        seconds, steps = self._train(TRIED_STEPS)
+        compiling, per_step = max(self._first - seconds, 0.0), seconds / steps
+        longer = math.ceil(TIMED_SECONDS / per_step) if per_step else self._run.stop
+        if min(longer, self._run.stop) > steps:
+            seconds, steps = self._train(longer)
+            per_step = min(per_step, seconds / steps)
+        if self._mode == "xla":
+            return Cost(once=self._tracing, per_shape=compiling / len(self._run.batch_sizes), per_step=per_step)
+        return Cost(once=self._tracing + compiling, per_shape=0.0, per_step=per_step)
+
+    def _train(self, steps: int) -> tuple[float, int]:
+        """The seconds that up to so many steps take, and how many ran."""
+        rig, config = self._rig, self._rig.config
+        run, records = replace(self._run, stop=min(self._run.stop, steps)), []
+        settings = replace(rig.own, learning_rate=TRIED_RATE, clip=None)
+        if rig.takes_one_call(self._mode):  # as bursts will run, so that they find it compiled
+            train = partial(rig.one_call.train, run, settings=settings, seed=config.seed, steps=config.steps)
+            seconds = _seconds(lambda: records.append(train()[0]))
+        else:
+            rig.start(settings, config.seed, config.steps)
+            seconds = _seconds(lambda: records.append(rig.loop.train([run], mode=self._mode, clipped=False)))
+        return seconds, len(records[0])
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    """How long `work` would take on an idle machine.
+
+    Other processes are starting meanwhile, which stretches the wall clock; several threads stretch the CPU time.
+    So the lesser counts. A GPU's work shows only on the wall clock.
+    """
+    wall, cpu = time.perf_counter(), time.process_time()
+    work()
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    return wall if tf.config.get_visible_devices("GPU") else min(wall, cpu)

@@ -1,0 +1,158 @@
+"""A Keras model that is set up for bursts: built and traced once, then reset for each."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+import tensorflow as tf
+
+from stability import Settings, Trace
+from stability.settings import ClipMode
+from stability.space import Floats
+from sweeps.config import Config
+from sweeps.project.workload import users_code
+from sweeps.tasks import STOP_RULE_STEPS, Burst, Mode, Phase, StopRule
+from sweeps.training import internals
+from sweeps.training.binders import Binders, Reach
+from sweeps.training.burst.close_look import looked_at
+from sweeps.training.burst.held_out import HeldOutData
+from sweeps.training.burst.loop import COLUMNS, LARGEST, LOSS, Loop
+from sweeps.training.burst.observer import Observer
+from sweeps.training.burst.one_call import OneCall
+from sweeps.training.burst.probe import Yardstick, make_yardstick
+from sweeps.training.data.batches import Batch, Run, cut_at
+from sweeps.training.model.built import Build, build_workload
+from sweeps.training.model.clipping import Clipper, own_clipping
+from sweeps.training.model.initial import (
+    Restart,
+    draws,
+    random_weights,
+    select_scaled,
+)
+from sweeps.training.schedule import shorten_own_warmup
+
+# Where bracketing starts if the optimizer's own rate is zero, as it is when a callback sets it.
+FALLBACK_RATE = 1e-3
+
+
+class Rig:
+    def __init__(self, build: Build, config: Config, stop_rule: StopRule | None = None) -> None:
+        self.build, self.config, self._stop_rule = build, config, stop_rule
+        self.built = build_workload(build, seed=config.seed)
+        model = self.built.model
+        optimizer = internals.inner_optimizer(model)
+
+        initializers = random_weights(model, self.built.origins)
+        self.first_draws = draws(model, initializers)
+        self.scaled = select_scaled(model, list(initializers), config.init_weights)
+        own_mode, own_clip = own_clipping(optimizer)
+        self.clip_mode: ClipMode = config.clip_mode or own_mode
+        self.clips_today = own_clip is not None
+        self.clipper = Clipper(optimizer, self.clip_mode)
+        self.reach = Reach(clip_mode=self.clip_mode, scaled=self.scaled)
+        with users_code("The learning-rate schedule"):
+            self.binders = binders = Binders(model, self.reach, self.clipper)
+        self.restart = Restart(
+            model, initializers, self.scaled, scale=binders.scale.variables[0], kept=binders.variables
+        )
+        self.own_warmup = shorten_own_warmup(optimizer, config.steps)
+        self.own = Settings(
+            learning_rate=binders.rate.own or FALLBACK_RATE,
+            batch_size=self.built.source.own_batch_size,
+            clip=own_clip if own_mode == self.clip_mode else None,
+        )
+        self.loop = Loop(model, self.clipper, self.built.source.spec)
+
+    def start(self, settings: Settings, seed: int, steps: int) -> list[tf.Tensor]:
+        """Put the model at the start of a run, and return its first trainable weights."""
+        self.binders.set(settings, steps)
+        return self.restart(seed)
+
+    @cached_property
+    def yardstick(self) -> Yardstick | None:
+        self.start(self.own, self.config.seed, self.config.steps)
+        with users_code("Computing the loss"):
+            return make_yardstick(self.built)
+
+    @cached_property
+    def observer(self) -> Observer:
+        return Observer(self.built, self.yardstick)
+
+    @cached_property
+    def held_out(self) -> HeldOutData:
+        return HeldOutData(self.built, self.yardstick, self.observer)
+
+    @cached_property
+    def one_call(self) -> OneCall:
+        return OneCall(self.restart, self.binders, self.loop, self.observer)
+
+    def position(self, burst: Burst) -> int:
+        return self.built.source.position(burst.settings.batch_size)
+
+    def seek(self, burst: Burst, position: int) -> None:
+        self.built.source.seek(burst.settings.batch_size, position)
+
+    def burst(self, burst: Burst) -> Trace:
+        settings, seed, steps, mode = burst.settings, burst.seed, burst.steps, burst.mode
+        runs = self.built.source.runs(settings.batch_size, steps, seed, pad=mode == "xla")
+        if self.takes_one_call(mode) and not self._stop_rule:
+            record, trace = self.one_call.train(next(runs), settings=settings, seed=seed, steps=steps)
+        else:
+            record, trace = self._call_by_call(runs, burst)
+        return self._completed(trace, record, burst)
+
+    def compare(self, burst: Burst) -> tuple[Trace, tuple[float, ...]]:
+        if self.held_out.kind is None:
+            return self.burst(burst), ()
+        settings, first, start = burst.settings, *self._begin(burst)
+        record, losses = self.held_out.train(
+            burst, partial(self.loop.train, mode=burst.mode, clipped=settings.clip is not None)
+        )
+        trace = self.observer.trace(
+            record, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip
+        )
+        return self._completed(trace, record, burst), losses
+
+    def _completed(self, trace: Trace, record: Floats, burst: Burst) -> Trace:
+        def at_start(groups: Sequence[Batch]) -> Floats:
+            self.start(burst.settings, burst.seed, burst.steps)
+            return self.observer.settled_losses(groups)
+
+        trace = replace(trace, non_finite_variable=self._first_to_blow_up(record) or trace.non_finite_variable)
+        at_end = partial(self.observer.settled_losses, batch_size=burst.settings.batch_size)
+        return looked_at(trace, self.yardstick, end=at_end, start=at_start) if burst.rule > 1 else trace
+
+    def takes_one_call(self, mode: Mode) -> bool:
+        """Whether a burst is small enough that the calls around its loop would weigh."""
+        observer = self.observer
+        self.loop.step(mode)  # shows whether `tf.random` is used
+        small = mode == "xla" and self.built.source.resident and observer.needs_one_pass
+        return small and not self.loop.uses_global_randomness
+
+    def _begin(self, burst: Burst) -> tuple[list[tf.Tensor], Floats | None]:
+        """Put the model at the start of a burst, and return its first weights and its measure there."""
+        if self.loop.uses_global_randomness or burst.mode == "eager":
+            tf.random.set_seed(burst.seed)  # restarts `tf.random`, at the price of instantiating the graph again
+        return self.start(burst.settings, burst.seed, burst.steps), self.observer.measure()
+
+    def _call_by_call(self, runs: Iterable[Run], burst: Burst) -> tuple[Floats, Trace]:
+        settings, observer, first, start = burst.settings, self.observer, *self._begin(burst)
+        rule = self._stop_rule if burst.phase in (Phase.BRACKET, Phase.SEARCH) else None
+        asked, record = range(STOP_RULE_STEPS, burst.steps, STOP_RULE_STEPS) if rule else (), np.empty((0, COLUMNS))
+        for run, step in cut_at(runs, asked):
+            record = np.concatenate(
+                [record, self.loop.train([run], mode=burst.mode, clipped=settings.clip is not None)]
+            )
+            if not np.isfinite(record[-1]).all() or (rule and step in asked and rule(record[:, LOSS])):
+                break
+        trace = observer.trace(record, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip)
+        return record, trace
+
+    def _first_to_blow_up(self, record: Floats) -> str | None:
+        """One non-finite step ruins every weight, so ask which gradient led at the last step with a finite loss."""
+        leaders = record[np.isfinite(record[:, LOSS]) & (record[:, LARGEST] >= 0), LARGEST]
+        if np.isfinite(record).all() or not len(leaders):
+            return None
+        weights = self.built.model.trainable_weights
+        return weights[int(leaders[-1])].path if self.clipper.gradients == len(weights) else None

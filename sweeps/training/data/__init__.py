@@ -1,0 +1,1 @@
+"""The user's data, whatever its form, as batches."""

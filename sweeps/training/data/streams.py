@@ -1,0 +1,323 @@
+"""Data that is read in order and never held whole: `tf.data`, `PyDataset`, generators, functions of batch size.
+
+A worker keeps one reader open, and each burst takes the stretch that follows the last one's. So shuffle
+buffers fill once, and bursts spread over the whole stream. The position is recorded for `replay`.
+"""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from sweeps.errors import InputError
+from sweeps.training import internals
+from sweeps.training.data import batches
+from sweeps.training.data.arrays import DEFAULT_BATCH_SIZE, WIDE_ROWS, sample_rows
+from sweeps.training.data.batches import Batch, Run
+
+# An unbatched dataset is read this many examples at a time, and cut to size afterwards.
+READ_SIZE = 64
+# The sample is spread over this many times its own size, in case the stream is sorted, but over few batches.
+SAMPLE_REACH, MAX_SAMPLE_READS = 16, 1024
+# A stream that fails this often is not worth reading on.
+MAX_FAILED_READS = 100
+# A filter may empty many batches in a row, but after this many the stream is taken to hold nothing else.
+MAX_EMPTY_READS = 10_000
+NO_ROWS = "The data yields only batches of no rows. Check its paths, filters and slices."
+FUNCTION_HINT = (
+    "Return a function of the batch size as the data: `return model, lambda batch_size: make_data(batch_size)`"
+)
+
+
+def is_stream(data: Any) -> bool:
+    return isinstance(data, tf.data.Dataset | keras.utils.PyDataset | Iterator)
+
+
+def is_batched(dataset: tf.data.Dataset, model: keras.Model) -> bool:
+    """Whether the dataset's elements are batches, from their shapes, the model's inputs or how it was made."""
+    specs = batches.leaves(dataset.element_spec)
+    if any(spec.shape.rank == 0 for spec in specs):
+        return False
+    x = batches.leaves(dataset.element_spec[0] if isinstance(dataset.element_spec, tuple) else dataset.element_spec)
+    inputs = getattr(model, "inputs", None) if hasattr(model, "inputs") else None
+    if inputs and all(spec.shape.rank is not None for spec in x):
+        missing = sum(len(tensor.shape) for tensor in inputs) - sum(spec.shape.rank for spec in x)
+        if missing == 0 or (missing == len(x) and not internals.is_batched(dataset)):
+            return missing == 0
+    leading = {spec.shape[0] if spec.shape.rank else None for spec in specs}
+    if internals.is_batched(dataset):
+        return True
+    if len(leading) > 1:
+        return False
+    raise InputError(
+        f"Cannot tell whether the dataset's elements ({', '.join(str(spec.shape) for spec in specs)}) are batches "
+        f"or single examples. Call `.batch(32)` on single examples. For batches: {FUNCTION_HINT}."
+    )
+
+
+def is_empty(batch: Batch) -> bool:
+    return all(array.shape[:1] == (0,) for array in batches.leaves(batch))
+
+
+class Reader:
+    """Reads a stream's batches as NumPy arrays, epoch after epoch."""
+
+    def __init__(
+        self, data: Any, *, reopen: Callable[[], Any], shuffle: bool, class_weight: Mapping[Any, float] | None
+    ) -> None:
+        self.position = self.order_seed = 0
+        self._data, self._reopen, self._shuffle, self._class_weight = data, reopen, shuffle, class_weight
+        self._epochs = self._empty_reads = 0
+        self._epoch: Iterator[Any] | None = None
+
+    def read(self) -> Batch | None:
+        """The next batch that has rows, or None once at the end of each epoch. The diagnosis names empty ones."""
+        while (batch := self.read_any()) is not None and is_empty(batch):
+            self._empty_reads += 1
+            if self._empty_reads > MAX_EMPTY_READS:
+                raise InputError(NO_ROWS)
+        if batch is not None:
+            self._empty_reads = 0
+        return batch
+
+    def read_any(self) -> Batch | None:
+        """As `read`, but with the empty batches."""
+        starting = self._epoch is None
+        if self._epoch is None:
+            self._epoch = self._start()
+        self.position += 1
+        item = next(self._epoch, StopIteration)  # a loader that returns None has not ended
+        if item is StopIteration:
+            self._epoch = None
+            if starting:
+                raise InputError("The data yields no batch. Check its paths and filters, and `drop_remainder`.")
+            return None
+        parts = tuple(item) if isinstance(item, tuple | list) else (item,)
+        batch = batches.each(lambda part: batches.trainable_dtype(batches.as_array(part)), parts)
+        lengths = [len(array) if array.ndim else 0 for array in batches.leaves(batch)]
+        if len(set(lengths)) > 1 or not (any(lengths) or is_empty(batch)):
+            raise InputError(
+                f"A batch's arrays have {lengths} rows, so it cannot be cut into examples. Give each array one row "
+                "per example, padded if need be (a graph's edges as [graphs, edges, 2]), or sweep an own loop."
+            )
+        return batches.with_class_weights(batch, self._class_weight) if lengths else batch
+
+    def _start(self) -> Iterator[Any]:
+        self._epochs += 1
+        if isinstance(self._data, keras.utils.PyDataset):
+            return self._py_dataset_epoch()
+        if isinstance(self._data, Iterator) and self._epochs > 1:
+            self._data = self._reopen()  # a generator runs once
+        epoch: Iterator[Any] = iter(self._data)
+        return epoch
+
+    def _py_dataset_epoch(self) -> Iterator[Any]:
+        data = self._data
+
+        def indices() -> Iterator[int]:
+            data.on_epoch_begin()
+            order = list(range(data.num_batches or 0))
+            if self._shuffle:
+                random.Random(self.order_seed + self._epochs).shuffle(order)
+            yield from itertools.count() if data.num_batches is None else order
+            data.on_epoch_end()
+
+        return map(data.__getitem__, indices())  # unlike a generator, this goes on after a batch that raises
+
+
+def recut(reader: Reader, batch_size: int | None, *, drop_remainder: bool = False) -> Iterator[Batch]:
+    """Endless batches of `batch_size` rows (None: as they come), each epoch ending in a short one."""
+    held: list[Batch] = []
+    dropped_epochs = 0
+    while True:
+        batch = reader.read()
+        if batch_size is None:
+            yield from [] if batch is None else [batch]
+            continue
+        if batch is not None:
+            held.append(batch)
+        count = sum(map(batches.size, held))
+        if not held or (batch is not None and count < batch_size):
+            continue
+        try:
+            joined = batches.join(held)
+        except ValueError:
+            raise InputError(
+                f"The data's batches differ in shape, so they cannot be cut anew. {FUNCTION_HINT}."
+            ) from None
+        whole = count - count % batch_size
+        dropped_epochs = dropped_epochs + 1 if drop_remainder and not whole else 0
+        if dropped_epochs > 2:  # the first two may be an epoch's remainder, and one that a burst joined late
+            raise InputError(
+                f"The data has {count} rows and drops short batches, so batch size {batch_size} gets none."
+            )
+        yield from (batches.cut(joined, slice(start, start + batch_size)) for start in range(0, whole, batch_size))
+        held = [batches.cut(joined, slice(whole, None))] if whole < count else []
+        if batch is None and held and not drop_remainder:
+            yield held.pop()
+        elif batch is None:
+            held = []
+
+
+def _readable(reader: Reader) -> Iterator[Batch]:
+    """One epoch without the batches that fail to read, which the diagnosis names. Raises if none can be read."""
+    errors: list[Exception] = []
+    found = False
+    while len(errors) < MAX_FAILED_READS:
+        try:
+            batch = reader.read()
+        except InputError:
+            raise
+        except Exception as error:
+            errors.append(error)
+            continue
+        if batch is None:
+            break
+        found = True
+        yield batch
+    if not found:
+        raise errors[0] if errors else InputError(NO_ROWS)
+
+
+class StreamSource:
+    """A stream, or (`by_size`) a function that makes one for each batch size."""
+
+    rows: int | None = None
+    resident = False
+
+    def __init__(
+        self,
+        data: Any,
+        model: keras.Model,
+        *,
+        reopen: Callable[[], Any],
+        batch_size: int | None,
+        shuffle: bool,
+        class_weight: Mapping[Any, float] | None,
+    ) -> None:
+        self._data, self._reopen, self._shuffle, self._class_weight = data, reopen, shuffle, class_weight
+        self._by_size = not is_stream(data)
+        self.unbatched = isinstance(data, tf.data.Dataset) and not is_batched(data, model)
+        self._readers: dict[int | None, Reader] = {}
+        self._sample: list[Batch] = []
+        self._wide: list[Batch] = []
+        self._declared: Any = None
+        self._drop_remainder = False
+        self.own_batch_size = batch_size or DEFAULT_BATCH_SIZE
+        self.shapes_vary = self.fixed_batch_size = False
+        self.spec: Batch = ()
+
+    def survey(self) -> None:
+        """Read the stream's start, to learn its batch size and shapes and to keep a sample."""
+        readable = _readable(self.reader(self.own_batch_size))
+        first = next(readable)
+        if not self._by_size and not self.unbatched:
+            self.own_batch_size = batches.size(first)
+        keep = max(sample_rows(batches.row_bytes(first)) // batches.size(first), 2)
+        keep_wide = max(sample_rows(batches.row_bytes(first), WIDE_ROWS) // batches.size(first), 2)
+        self._sample, self._wide = [first], [first]
+        reservoirs = ((self._sample, keep, random.Random(0)), (self._wide, keep_wide, random.Random(1)))
+        for seen, batch in zip(range(1, min(keep * SAMPLE_REACH, MAX_SAMPLE_READS)), readable, strict=False):
+            for kept, room, chooser in reservoirs:
+                if len(kept) < room:
+                    kept.append(batch)
+                elif (slot := chooser.randrange(seen + 1)) < room:
+                    kept[slot] = batch
+        for kept, _, chooser in reservoirs:
+            chooser.shuffle(kept)
+        self.spec = batches.spec_of(self._sample + self._wide)
+        self.shapes_vary = any(None in spec.shape[1:] for spec in batches.leaves(self.spec))
+        self.fixed_batch_size = self.shapes_vary and not self._by_size
+        declared = batches.leaves(self._declared)
+        self._drop_remainder = bool(declared) and all(spec.shape.rank and spec.shape[0] for spec in declared)
+
+    def reader(self, batch_size: int) -> Reader:
+        key = batch_size if self._by_size else None
+        if key not in self._readers:
+            if self._by_size:
+                keras.utils.set_random_seed(batch_size)  # the same order, whenever this size is first needed
+            data = self._made(batch_size) if self._by_size else self._data
+            data = data.batch(READ_SIZE) if self.unbatched else data
+            self._declared = getattr(data, "element_spec", None)
+            reopen = (lambda: self._made(batch_size)) if self._by_size else self._reopen
+            self._readers[key] = Reader(data, reopen=reopen, shuffle=self._shuffle, class_weight=self._class_weight)
+        return self._readers[key]
+
+    def in_order(self, batch_size: int) -> tuple[Any, Reader]:
+        """The stream as the user gave it, and a new reader of it that shuffles nothing. It is for the checks."""
+        data = self._made(batch_size) if self._by_size else self._data
+        batched = data.batch(batch_size) if self.unbatched else data
+        return data, Reader(batched, reopen=self._reopen, shuffle=False, class_weight=self._class_weight)
+
+    def read_size(self, batch_size: int) -> int:
+        """The rows in each batch of `in_order`."""
+        return batch_size if self._by_size or self.unbatched else self.own_batch_size
+
+    def batches(self, batch_size: int) -> Iterator[Batch]:
+        as_they_come = self._by_size or self.fixed_batch_size
+        return recut(self.reader(batch_size), None if as_they_come else batch_size, drop_remainder=self._drop_remainder)
+
+    def sample(self) -> list[Batch]:
+        return self._sample if self.shapes_vary else [batches.join(self._sample)]
+
+    def wide_sample(self) -> list[Batch]:
+        return self._wide if self.shapes_vary else [batches.join(self._wide)]
+
+    def runs(self, batch_size: int, steps: int, seed: int, *, pad: bool) -> Iterator[Run]:
+        window = batches.chunk_steps(steps, batch_size * batches.row_bytes(self._sample[0]))
+
+        def length(alike: list[Batch]) -> int:
+            usual = batches.size(alike[0]) == batch_size and not self.shapes_vary
+            return len(alike) if not pad else window if usual else 1 << (len(alike) - 1).bit_length()
+
+        return batches.grouped(
+            itertools.islice(self.batches(batch_size), steps),
+            window=window,
+            shape=lambda batch: tuple(array.shape for array in batches.leaves(batch)),
+            joined=batches.join,
+            length=length,
+        )
+
+    def position(self, batch_size: int) -> int:
+        return self.reader(batch_size).position
+
+    def seek(self, batch_size: int, position: int) -> None:
+        reader = self.reader(batch_size)
+        while reader.position < position:
+            with contextlib.suppress(tf.errors.OpError):  # the recorded worker read past it too
+                reader.read()
+
+    def fit_arguments(self, batch_size: int, steps: int, seed: int) -> dict[str, Any]:
+        if self._by_size:
+            data = self._made(batch_size)
+        elif self.unbatched:
+            data = self._data.batch(batch_size)
+        elif batch_size == self.own_batch_size:
+            data = self._data
+        elif isinstance(self._data, tf.data.Dataset):
+            data = self._data.unbatch().batch(batch_size, drop_remainder=self._drop_remainder)
+        else:
+            data = None
+        if data is None or isinstance(data, Iterator):
+            self.reader(batch_size).order_seed = seed
+            return {"x": self.batches(batch_size), "shuffle": False}
+        return {"x": data, "shuffle": self._shuffle, "class_weight": self._class_weight}
+
+    def like(self, surveyed: "StreamSource") -> None:
+        """Take over what a survey of the same workload found, without reading from this stream."""
+        self.own_batch_size, self._drop_remainder = surveyed.own_batch_size, surveyed._drop_remainder
+        self.shapes_vary, self.fixed_batch_size = surveyed.shapes_vary, surveyed.fixed_batch_size
+        self.spec, self._sample = surveyed.spec, surveyed._sample
+
+    def _made(self, batch_size: int) -> Any:
+        data = self._data(batch_size)
+        if not is_stream(data):
+            raise InputError(
+                f"The function of the batch size returned a {type(data).__name__}. "
+                "Return a batched `tf.data.Dataset`, a `PyDataset` or a generator of batches."
+            )
+        return data

@@ -1,0 +1,224 @@
+"""Call the user's `build`, check what it returned, and bring the model to where `fit` would start."""
+
+import contextlib
+import inspect
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from sweeps.errors import InputError
+from sweeps.project.workload import users_code
+from sweeps.training import internals
+from sweeps.training.data import batches
+from sweeps.training.data.arrays import ArraySource, whole_lists
+from sweeps.training.data.batches import Batch
+from sweeps.training.data.streams import StreamSource, is_stream
+from sweeps.training.model.initial import Origins, carried_states
+
+Build = Callable[[], Any]
+
+VALIDATION_KEYS = ("validation_data", "validation_split")
+FIT_KEYS = {"x", "y", "sample_weight", "class_weight", "batch_size", "shuffle", *VALIDATION_KEYS}
+# These arguments of `fit` do not change what a step does.
+IGNORED_FIT_KEYS = {"epochs", "verbose", "steps_per_epoch", "validation_steps", "validation_batch_size"}
+OWN_LOOP_HINT = "Sweep it as an own loop: a generator that yields each step's loss (docs/own-model.md, Own loops)."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Built:
+    """A model whose variables all exist, its data, and where each weight's first values came from."""
+
+    model: keras.Model
+    source: ArraySource | StreamSource
+    origins: Origins
+    example: Batch  # a small batch, as tensors
+    randomness: frozenset[bytes]  # the global generators' states after `build`; they repeat if it seeds them
+    validation: Any = None  # as `fit` takes it
+
+
+def build_workload(build: Build, *, seed: int, like: Built | None = None, with_optimizer: bool = True) -> Built:
+    """Build under a seed. Given an earlier build, it checks that nothing is shared, and skips the data's survey."""
+    name = getattr(build, "__name__", "build")
+    origins = Origins()
+    with origins.recording():
+        keras.utils.set_random_seed(seed)
+        model, arguments = _call(build, name)
+        states = (random.getstate(), np.random.get_state(), tf.compat.v1.get_seed(0))
+        _check_model(model, like, name)
+        with users_code("Reading the data"):
+            source = source_of(arguments, model, reopen=lambda: _call(build, name)[1]["x"])
+            if isinstance(source, StreamSource):
+                source.like(like.source) if like and isinstance(like.source, StreamSource) else source.survey()
+            rows = None
+            if is_stateful(model):
+                rows = next((state.shape[0] for state in carried_states(model)), source.own_batch_size)
+                source.own_batch_size, source.fixed_batch_size = rows, True
+                source.spec = batches.each(lambda spec: tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype), source.spec)
+            first = like.example if like else batches.cut(source.sample()[0], slice(rows or 2))
+            example = batches.each(tf.constant, first)
+        with users_code("Calling the model on its data"):
+            create_weights(model, example)
+            if with_optimizer:
+                _create_optimizer_state(model, example)
+    if not model.trainable_weights:
+        raise InputError("The model has no trainable weights. Unfreeze the layers that should learn.")
+    randomness = frozenset(repr(state).encode() for state in states)
+    validation = arguments.get("validation_data")
+    return Built(
+        model=model, source=source, origins=origins, example=example, randomness=randomness, validation=validation
+    )
+
+
+def is_stateful(model: keras.Model) -> bool:
+    """Whether an RNN carries a state for each row of a batch, which fixes the batch size."""
+    return any(getattr(layer, "stateful", False) for layer in internals.all_layers(model))
+
+
+def create_weights(model: keras.Model, example: Batch) -> None:
+    """Create the weights of layers that wait for their first input."""
+    if all(layer.built for layer in internals.all_layers(model)):
+        return
+    if has_own_step(model):
+        # A model that only has a `train_step` cannot be called; tracing that step creates its weights.
+        with contextlib.suppress(NotImplementedError, ValueError):
+            internals.forward(model, example[0], training=False)
+        if not all(layer.built for layer in internals.all_layers(model)[1:]):
+            tf.function(model.train_step, autograph=False).get_concrete_function(example)
+    else:
+        internals.forward(model, example[0], training=False)
+
+
+def has_own_step(model: keras.Model) -> bool:
+    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+
+
+def traced(model: keras.Model, function: Callable[..., Any]) -> Any:
+    """`function` as a graph, unless the model only runs eagerly."""
+    return function if model.run_eagerly else tf.function(function, autograph=False)
+
+
+def traced_flat(model: keras.Model, function: Callable[[Any], Any], spec: Any) -> Any:
+    """A function of one nest, traced to take the nest's tensors one by one. Such a call costs half as much."""
+
+    def flat(*tensors: tf.Tensor) -> Any:
+        return function(batches.packed(tensors, like=spec))
+
+    return flat if model.run_eagerly else traced(model, flat).get_concrete_function(*batches.leaves(spec))
+
+
+def _create_optimizer_state(model: keras.Model, example: Batch) -> None:
+    if model.run_eagerly:
+        if not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+        return
+    if has_own_step(model):
+        tf.function(model.train_step, autograph=False).get_concrete_function(example)
+        return
+
+    def build_optimizer() -> None:
+        if not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+
+    # `fit` builds the optimizer while it traces, which drops any assignment that building makes. So do we.
+    tf.function(build_optimizer, autograph=False).get_concrete_function()
+    internals.build_for(model, example)
+
+
+def _call(build: Build, name: str) -> tuple[keras.Model, dict[str, Any]]:
+    try:
+        inspect.signature(build).bind()
+    except TypeError as error:
+        raise InputError(f"`{name}` must work without arguments ({error}). Give its parameters defaults.") from None
+    with users_code(f"`{name}`"):
+        returned = build()
+    if not (isinstance(returned, tuple | list) and len(returned) in (2, 3) and isinstance(returned[0], keras.Model)):
+        kinds = [type(item).__name__ for item in (returned if isinstance(returned, tuple | list) else [returned])]
+        raise InputError(
+            f"`{name}` must return (compiled Keras 3 model, data), such as `return model, (x, y)`; "
+            f"it returned {', '.join(kinds)}."
+        )
+    model, data, *more = returned
+    if more and not isinstance(more[0], Mapping):
+        raise InputError(f"`{name}` returned three things. Put the arrays in one tuple: `return model, (x, y)`.")
+    if isinstance(data, Mapping) and "x" in data:
+        arguments = dict(data)
+    elif isinstance(data, tuple | list) and 1 <= len(data) <= 3:
+        arguments = dict(zip(("x", "y", "sample_weight"), data, strict=False))
+    else:
+        arguments = {"x": data}
+    arguments |= more[0] if more else {}
+    if unknown := sorted(arguments.keys() - FIT_KEYS - IGNORED_FIT_KEYS):
+        raise InputError(
+            f"`{name}` returned {', '.join(unknown)} among the arguments of `fit`, and a sweep takes only "
+            f"{', '.join(sorted(FIT_KEYS))}. Leave the others out; named inputs go in a tuple: `({{...}}, y)`."
+        )
+    return model, _with_validation_split(arguments)
+
+
+def _with_validation_split(arguments: dict[str, Any]) -> dict[str, Any]:
+    """As in `fit`, the last rows become the validation data, unless that is given."""
+    if not (share := arguments.get("validation_split")) or arguments.get("validation_data") is not None:
+        return arguments
+    if is_stream(arguments["x"]) or callable(arguments["x"]) or not isinstance(share, float) or not 0 < share < 1:
+        raise InputError("`validation_split` is a share between 0 and 1 of arrays. Else give `validation_data`.")
+    keys = [key for key in ("x", "y", "sample_weight") if arguments.get(key) is not None]
+    arrays = batches.each(batches.as_array, tuple(whole_lists(arguments[key]) for key in keys))
+    count = int(batches.size(arrays) * (1 - share))
+    kept = dict(zip(keys, batches.cut(arrays, slice(count)), strict=True))
+    return arguments | kept | {"validation_data": batches.cut(arrays, slice(count, None))}
+
+
+def _check_model(model: keras.Model, earlier: Built | None, name: str) -> None:
+    if keras.config.backend() != "tensorflow":
+        raise InputError(
+            f"Keras runs on {keras.config.backend()} here. Set KERAS_BACKEND=tensorflow. Or: {OWN_LOOP_HINT}"
+        )
+    if model.distribute_strategy is not tf.distribute.get_strategy() or tf.distribute.has_strategy():
+        raise InputError(f"The model is under `tf.distribute`, and a burst runs on one device. {OWN_LOOP_HINT}")
+    held = [item for layer in internals.all_layers(model) for value in vars(layer).values() for item in _items(value)]
+    optimizers = {id(item) for item in held if isinstance(item, keras.optimizers.Optimizer)}
+    own = {id(item) for value in vars(model).values() for item in _items(value)} & optimizers
+    several = isinstance(getattr(model, "optimizer", None), keras.optimizers.MultiOptimizer)
+    if several or len(optimizers if has_own_step(model) else own) > 1:
+        raise InputError(
+            f"The model has several optimizers, so `learning_rate` could mean any of theirs. {OWN_LOOP_HINT}"
+        )
+    if not model.compiled or model.optimizer is None:
+        raise InputError(f"The model is not compiled. Call `model.compile(optimizer, loss)` in `{name}`.")
+    if earlier is not None:
+        before = {id(item) for item in (*earlier.model.trainable_weights, internals.inner_optimizer(earlier.model))}
+        if any(id(item) in before for item in (*model.trainable_weights, internals.inner_optimizer(model))):
+            raise InputError(
+                f"Two calls of `{name}` share trainable weights or an optimizer, so runs would not start afresh. "
+                f"Create the model and its optimizer inside `{name}`."
+            )
+
+
+def _items(value: Any) -> list[Any]:
+    return (
+        list(value.values()) if isinstance(value, dict) else list(value) if isinstance(value, list | tuple) else [value]
+    )
+
+
+def source_of(
+    arguments: dict[str, Any], model: keras.Model, *, reopen: Callable[[], Any]
+) -> ArraySource | StreamSource:
+    x, y, weights = (arguments.get(key) for key in ("x", "y", "sample_weight"))
+    options = {
+        "batch_size": arguments.get("batch_size"),
+        "shuffle": bool(arguments.get("shuffle", True)),
+        "class_weight": arguments.get("class_weight"),
+    }
+    if is_stream(x) or callable(x):
+        if y is not None or weights is not None:
+            raise InputError("A dataset holds its own targets. Return it alone, as `return model, dataset`.")
+        return StreamSource(x, model, reopen=reopen, **options)  # type: ignore[arg-type]
+    if x is None or isinstance(x, str | int | float):
+        raise InputError(f"The data is {x!r}. Return what `fit` takes: `(x, y)`, a `tf.data.Dataset` or a `PyDataset`.")
+    data = (x, y, weights) if weights is not None else (x, y) if y is not None else (x,)
+    return ArraySource(data, **options)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Running a task in a worker, and the interface of a pool of workers."""

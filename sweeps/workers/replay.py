@@ -1,0 +1,62 @@
+"""Run one recorded burst again, in this process."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from stability import Trace
+from sweeps.errors import InputError
+from sweeps.folder import Ledger, Location, Record, SweepFolder, settled
+from sweeps.project.recorded import stored_job
+from sweeps.system.environment import use_threads
+from sweeps.workers.runner import Runner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay:
+    """A burst as it was recorded and as it ran again. `exact` means that every step's loss is the same."""
+
+    recorded: Record
+    replayed: Record
+    trace: Trace | None
+    exact: bool
+
+
+def replay(folder: Location, number: int) -> Replay:
+    with Ledger(folder) as ledger:
+        job, records, before = stored_job(ledger), ledger.records(), ledger.trace(number)
+    recorded = next((record for record in records if record.burst.number == number), None)
+    if recorded is None:
+        raise InputError(
+            f"The sweep has no burst {number}. Its {len(records)} bursts are listed in {ledger.folder.table}."
+        )
+    burst = recorded.burst
+    use_threads(recorded.threads)  # the order of a sum depends on them
+    reply = Runner(job).run(burst, stream_position=recorded.stream_position)
+    if reply.failure and reply.failure.bad_input:
+        raise InputError(reply.failure.message)
+    recorded, replayed = settled([recorded, Record.of(burst, reply)], job.config.constant_loss, among=records)
+    exact = bool(before and reply.trace and np.array_equal(before.losses, reply.trace.losses, equal_nan=True))
+    return Replay(recorded=recorded, replayed=replayed, trace=reply.trace, exact=exact)
+
+
+@contextlib.contextmanager
+def like_a_worker(folder: SweepFolder) -> Iterator[None]:
+    """Send what the libraries and the user's code print to the sweep's log, as in a worker."""
+    saved = {stream: os.dup(stream) for stream in (1, 2)}
+    with Path(folder.log if os.access(folder, os.W_OK) else os.devnull).open("ab") as log:
+        try:
+            for stream in saved:
+                os.dup2(log.fileno(), stream)
+            yield
+        finally:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            for stream, copy in saved.items():
+                os.dup2(copy, stream)
+                os.close(copy)

@@ -1,0 +1,141 @@
+"""Carry out tasks in this process. Every worker has one Runner; `replay` uses one directly."""
+
+import contextlib
+import os
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from stability import Trace
+from stability.diagnosis import Diagnosis
+from sweeps.errors import InputError
+from sweeps.project.job import Job
+from sweeps.project.numeric_guards import reports_non_finite
+from sweeps.project.workload import Workload
+from sweeps.system.environment import lent_home
+from sweeps.tasks import Burst, Diagnose, Failure, Inspect, Phase, Profile, Reply, StopRule, Task
+from sweeps.workers import own_loop
+
+
+class Trainer(Protocol):
+    """One loaded workload: a Keras model or an own loop."""
+
+    def inspect(self, workers: int) -> Profile: ...
+
+    def diagnose(self, task: Diagnose) -> Diagnosis: ...
+
+    def position(self, burst: Burst) -> int:
+        """How far the stream that would feed this burst has been read."""
+
+    def seek(self, burst: Burst, position: int) -> None: ...
+
+    def burst(self, burst: Burst) -> Trace: ...
+
+    def compare(self, burst: Burst) -> tuple[Trace, tuple[float, ...]]:
+        """A long run, and its losses on held-out data at the checkpoints, if there is such data."""
+
+    def confirm(self, burst: Burst) -> Trace: ...
+
+
+class Runner:
+    """Loads the workload once, and turns whatever a task raises into a Failure."""
+
+    def __init__(self, job: Job, stop_rule: StopRule | None = None) -> None:
+        self._job, self._stop_rule = job, stop_rule
+        self._trainer: Trainer | None = None
+        self._load_error: Exception | None = None
+        self._folder = str(Path.cwd())
+
+    def prepare(self) -> None:
+        """Load the workload if that has not been tried. An error is kept for the tasks that follow."""
+        if self._trainer is None and self._load_error is None:
+            try:
+                self._trainer = self._load()
+            except Exception as error:
+                self._load_error = error
+
+    @contextlib.contextmanager
+    def trainer(self) -> Iterator[Trainer]:
+        """The loaded workload, with the working directory that its relative paths need."""
+        self.prepare()
+        if self._trainer is None:
+            raise self._load_error or RuntimeError("The workload did not load.")
+        with contextlib.chdir(self._folder):
+            yield self._trainer
+
+    def run(self, task: Task, *, stream_position: int = 0) -> Reply:
+        started = time.perf_counter()
+        reply = Reply(task=task)
+        try:
+            with self.trainer() as trainer:
+                if isinstance(task, Inspect):
+                    reply = replace(reply, profile=trainer.inspect(task.workers))
+                elif isinstance(task, Diagnose):
+                    reply = replace(reply, diagnosis=trainer.diagnose(task))
+                elif task.phase is Phase.COMPARE:
+                    trace, losses = trainer.compare(task)
+                    reply = replace(reply, trace=trace, held_out_losses=losses)
+                elif task.phase is Phase.CONFIRM:
+                    reply = replace(reply, trace=trainer.confirm(task))
+                else:
+                    trainer.seek(task, stream_position)
+                    reply = replace(reply, stream_position=trainer.position(task))
+                    reply = replace(reply, trace=trainer.burst(task))
+        except (Exception, SystemExit) as error:
+            if isinstance(task, Burst) and reports_non_finite(error):
+                reply = replace(reply, trace=Trace(losses=np.array([np.nan])))
+            else:
+                reply = replace(reply, failure=failure_of(error))
+        return replace(reply, seconds=time.perf_counter() - started)
+
+    def _load(self) -> Trainer:
+        """Try each folder that the user's relative paths may start from."""
+        errors = []
+        for folder in [f for f in self._job.workload.folders if os.access(f, os.X_OK)] or [self._folder]:
+            try:
+                with contextlib.chdir(folder):
+                    trainer = self._open()
+            except InputError as error:
+                if not isinstance(error.__cause__, OSError) and "NotFound" not in type(error.__cause__).__name__:
+                    raise
+                errors.append(error)
+            else:
+                self._folder = folder
+                return trainer
+        raise errors[0]
+
+    def _open(self) -> Trainer:
+        with lent_home():
+            function = _function_of(self._job.workload)
+            if own_loop.is_own_loop(function):
+                loop = own_loop.LoopTrainer(function, self._job.config, self._stop_rule)
+                if len(self._job.workload.folders) > 1:
+                    loop.find_files()
+                return loop
+            from sweeps.training.trainer import KerasTrainer
+
+            return KerasTrainer(function, self._job.config, self._stop_rule)
+
+
+def _function_of(workload: Workload) -> Callable[..., Any]:
+    if workload.data is None:
+        return workload.load()
+    from sweeps.training.model.saved import saved_model_workload
+
+    return saved_model_workload(Path(workload.source), Path(workload.data))
+
+
+def failure_of(error: BaseException) -> Failure:
+    bad_input = isinstance(error, InputError)
+    kinds = {type(cause).__name__ for cause in (error, error.__cause__)}
+    return Failure(
+        message=str(error) if bad_input else f"{type(error).__name__}: {str(error).strip()}",
+        traceback="".join(traceback.format_exception(error)),
+        bad_input=bad_input,
+        out_of_memory=bool(kinds & {"MemoryError", "ResourceExhaustedError", "OutOfMemoryError"}),
+    )

@@ -1,0 +1,96 @@
+"""Small finished sweeps, and MLflow stores to publish them in. Tests copy a sweep before they change it."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from sweeps.folder import Ledger, SweepFolder
+from sweeps.report.page import write_report
+from sweeps.report.result import Result
+from sweeps.tracking.run_contents import publish_sweep
+from tests.report import rough
+from tests.support import QUADRATIC, sweep_in_process
+
+NAME = "</script><img id='injected' src=x> $\\frac$ [a](b) {{ 7 * 7 }}"
+UNCLIPPED = {"batch_size": [32, 64], "init_scale": 1, "clip": "off"}
+# The quadratic's edge is near 1 without clipping.
+CONFIGS = {
+    "mixed": (
+        f"{rough.__file__}:train",
+        {"name": NAME, "bursts": 96, "confirm_seeds": 4, "space": {"learning_rate": {"low": 1e-5, "high": 100}}},
+    ),
+    "all_diverged": (QUADRATIC, {"bursts": 16, "space": UNCLIPPED | {"learning_rate": {"low": 10, "high": 100}}}),
+    "none_diverged": (QUADRATIC, {"bursts": 64, "space": UNCLIPPED | {"learning_rate": {"low": 1e-4, "high": 0.1}}}),
+    "pinned_rate": (QUADRATIC, {"bursts": 24, "space": UNCLIPPED | {"learning_rate": 0.05, "batch_size": 32}}),
+}
+
+
+def sample(shared, name):
+    target, config = CONFIGS[name]
+    options = {"steps": 100, "ignore_findings": True} | config
+    return Result.load(shared(f"sample-{name}", lambda folder: sweep_in_process(target, folder, **options)))
+
+
+def copy_of(result, folder):
+    return Result.load(Path(shutil.copytree(result.folder, folder / "sweep")))
+
+
+def records_of(result):
+    with Ledger(result.folder) as ledger:
+        return ledger.settled_records()
+
+
+@dataclass
+class Store:
+    client: MlflowClient
+    run_id: str
+    result: Result
+
+    @property
+    def run(self):
+        return self.client.get_run(self.run_id)
+
+    def children(self, query=""):
+        query = " and ".join(filter(None, [f"tags.`mlflow.parentRunId` = '{self.run_id}'", query]))
+        return self.client.search_runs([self.run.info.experiment_id], query)
+
+    def publish(self):
+        publish_sweep(self.client, self.run_id, SweepFolder(self.result.folder))
+        return self
+
+
+def open_store(shared, folder, result):
+    """A copy of the sweep with an empty run in a new SQLite store, all in `folder`."""
+    blank = shared("blank-store", lambda made: MlflowClient(f"sqlite:///{made / 'mlflow.db'}").search_experiments())
+    uri = f"sqlite:///{shutil.copy(blank / 'mlflow.db', folder)}"
+    client, result = MlflowClient(uri, registry_uri=uri), copy_of(result, folder)
+    experiment_id = client.create_experiment("sweeps", (folder / "artifacts").as_uri())
+    run_id = client.create_run(experiment_id, run_name="the sweep").info.run_id
+    link = {"run_id": run_id, "experiment_id": experiment_id, "tracking_uri": uri}
+    (result.folder / SweepFolder.link_file).write_text(json.dumps(link))
+    return Store(client, run_id, result)
+
+
+@pytest.fixture(scope="session")
+def mixed(shared):
+    """A sweep with an edge, slow bursts, crashes, confirmations and markup for a name."""
+    return sample(shared, "mixed")
+
+
+@pytest.fixture(scope="session")
+def published(shared, mixed):
+    """That sweep, with its report, in MLflow."""
+
+    def make(folder):
+        store = open_store(shared, folder, mixed)
+        write_report(SweepFolder(store.result.folder))
+        store.publish()
+
+    folder = shared("published", make) / "sweep"
+    link = SweepFolder(folder).link
+    uri = link.tracking_uri
+    return Store(MlflowClient(uri, registry_uri=uri), link.run_id, Result.load(folder))

@@ -1,1 +1,0 @@
-from tests.reporting.samples import mixed, published  # noqa: F401 - fixtures

@@ -1,0 +1,1 @@
+from tests.report.samples import mixed, published  # noqa: F401 - fixtures
