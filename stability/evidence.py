@@ -37,6 +37,8 @@ LEAST_RISK = 0.03
 SURPRISE = 6.5
 # Few bursts run far below the edge, so failures with survivors above them gather by chance, unless they are this many.
 MIN_BAND = 4
+# Fewer will do if nothing at their batch sizes survived at rates as low as theirs.
+MIN_LOWEST = 3
 # Boxes are grown around at most this many failures, as the work grows with their square.
 MAX_SUSPECTS = 300
 STORED_DECIMALS = 7
@@ -197,6 +199,9 @@ def _top(points: Floats, survivors: Floats) -> float:
 
 
 def _is_more_than_luck(points: Floats, survivors: Floats) -> bool:
+    same_size = np.isin(survivors[:, BATCH], points[:, BATCH])
+    if len(points) >= MIN_LOWEST and not (survivors[same_size, RATE] <= points[:, RATE].max()).any():
+        return True
     return len(points) >= MIN_BAND or _top(points, survivors) == OFF
 
 

@@ -39,8 +39,11 @@ class Clock:
         """Whether so many bursts leave time for the long runs that follow them."""
         confirming = CONFIRM_MARGIN * CONFIRM_FACTOR * math.ceil(long_runs / workers) * burst_seconds
         reserve = min(confirming + FIT_SHARE * self._budget, MAX_CONFIRM_SHARE * self._budget)
-        self.out_of_time = time.monotonic() + reserve + burst_seconds * math.ceil(bursts / workers) > self._deadline
+        self.out_of_time = not self.has(reserve + burst_seconds * math.ceil(bursts / workers))
         return not self.out_of_time
+
+    def has(self, seconds: float) -> bool:
+        return time.monotonic() + seconds <= self._deadline
 
     def notes(self, done: int, total: int) -> list[str]:
         """What the budget cut short, given how many of the bursts are done."""

@@ -11,13 +11,13 @@ from stability.boundary import DEFAULT_RISK
 from stability.comparison import Comparison, TrialRun, training_losses
 from stability.recommendation import MAX_CRASHES, MAX_FAILED_CONFIRMATIONS, Confirmation
 from sweeps.config import Config
-from sweeps.config.values import read_named
 from sweeps.engine import memory
 from sweeps.engine.runs import Runs, burst_seed
 from sweeps.folder import Ledger, Record
 from sweeps.folder.facts import ComparedRun
 from sweeps.report.result import Result
 from sweeps.tasks import CONFIRM_FACTOR, Burst, Phase, Tick
+from sweeps.values import read_named
 
 # Runs that compare settings have no row among the bursts. Their numbers lie past those of all other runs.
 FIRST_NUMBER = 2 * 10**7
@@ -139,7 +139,7 @@ def _compare(config: Config, runs: Runs, ledger: Ledger, result: Result, risk: f
     shortlist = result.adviser(risk=risk, pinned=pins, compared=False).shortlist(
         other_slices=held_out, other_batch_sizes=not profile.scheduled
     )
-    if not shortlist:
+    if not shortlist or not runs.has_time_to_compare(len(shortlist) + 1):
         return result
     earlier = [run for run in _compared(ledger) if run.pinned == pins]
     examples = config.steps * CONFIRM_FACTOR * _rows_per_step(result, shortlist[0])

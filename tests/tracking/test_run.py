@@ -18,7 +18,7 @@ import yaml
 from stability import Outcome
 from sweeps.config import Config
 from sweeps.folder import Ledger
-from sweeps.folder.paths import PICTURES
+from sweeps.folder.paths import PICTURES, SweepFolder
 from sweeps.folder.table import write_table
 from sweeps.report.result import Result
 from sweeps.tasks import Phase
@@ -71,7 +71,7 @@ def test_the_run_states_the_verdict_and_holds_the_numbers_behind_it(published):
     run, result = published.run, published.result
     recommendation, metrics = result.recommend(), run.data.metrics
     assert run.info.status == "FINISHED"
-    assert run.data.tags["mlflow.note.content"].startswith(f"**Use {recommendation.settings}.**")
+    assert run.data.tags["mlflow.note.content"].startswith(f"**Keep your settings: {recommendation.settings}.**")
     assert run.data.tags["confirmed"] == "true"
     bursts = [record for record in records_of(result) if record.burst.phase is not Phase.CONFIRM]
     assert {o: metrics[f"outcomes.{o}"] for o in Outcome} == Counter(record.outcome for record in bursts)
@@ -108,7 +108,9 @@ def test_the_artifacts_hold_the_pictures_every_burst_and_a_config_that_reads_bac
 def test_a_message_in_the_table_is_not_a_formula(mixed, tmp_path):
     crashed = next(record for record in records_of(mixed) if record.failure)
     texts = [rough.MESSAGE, "+1", " @x", "-1", 'plain, "quoted"\nline']
-    write_table(tmp_path, [replace(crashed, failure=replace(crashed.failure, message=text)) for text in texts])
+    write_table(
+        SweepFolder(tmp_path), [replace(crashed, failure=replace(crashed.failure, message=text)) for text in texts]
+    )
     with (tmp_path / "bursts.csv").open(newline="") as file:
         assert [row["error"] for row in csv.DictReader(file)] == [*(f"'{text}" for text in texts[:-1]), texts[-1]]
 
