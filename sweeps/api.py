@@ -15,6 +15,7 @@ from sweeps.jobs.finding import answering_folder, find_folder, open_sweep
 from sweeps.project.workload import refuse_during_import
 from sweeps.report.result import Result
 from sweeps.tasks import CLIP_ATTRIBUTES
+from sweeps.training import which_keras
 
 if TYPE_CHECKING:
     from sweeps.engine.driver import OpenPool
@@ -26,7 +27,7 @@ _log = logging.getLogger(__name__)
 def run(
     target: "Target", *, out: Location | None = None, address: str | None = None, progress: bool = True, **config: Any
 ) -> Result:
-    """Sweep a workload: a function, `"file.py:function"`, a config file or an example's name.
+    """Sweep a script, a function, `"file.py:function"`, a config file or an example's name.
 
     The keywords are the config's keys. `address` names a running Ray cluster to join. Raises InputError for bad
     input, IncurableError for a fault that no setting cures, and SweepError if the run fails. Warnings, such as
@@ -108,6 +109,7 @@ def apply(
     A model that has no weights yet needs `example`, a batch of its inputs. With `settings` and `clip_mode` no sweep
     is read. The logger `sweeps` warns if the model or its files are not those that were swept.
     """
+    which_keras.adopt(model)
     from sweeps.training.binders import Reach, apply_settings
     from sweeps.training.trainer import differences
 
@@ -140,6 +142,10 @@ def apply(
             "This is not the model that the sweep %s measured: %s. The settings may not be safe for it, so sweep it.",
             result.folder.name,
             "; ".join(unlike),
+        )
+    if names := result.profile.rate_callbacks:
+        _log.warning(
+            "%s sets the rate during `fit`, which undoes this one. Scale the rates that it sets instead.", names
         )
     if note := schedule_note(result, chosen):
         _log.warning("%s", note)

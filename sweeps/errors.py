@@ -18,6 +18,10 @@ class InputError(SweepError, ValueError):
     exit_status = 2
 
 
+class NotAWorkloadError(InputError):
+    """A file is not of the kind that it was tried as, so it may be of the other: a script, or a workload function."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM stopped a sweep. The message says how to resume it."""
 

@@ -49,6 +49,26 @@ class ScaledWeight:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Place:
+    """A line of the user's script. If it holds a setting's number, that stands between `before` and `after`."""
+
+    where: str
+    before: str
+    after: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScriptPlaces:
+    """Where a script states its settings, as far as that was found."""
+
+    model_name: str
+    fit: Place | None
+    optimizer: Place | None
+    rate: Place | None
+    batch: Place | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Profile(Stored):
     """What inspecting the workload showed."""
 
@@ -68,6 +88,8 @@ class Profile(Stored):
     weight_shapes: tuple[tuple[int, ...], ...] = ()  # of `model.weights`; empty where they were not recorded
     assumed: tuple[str, ...] = ()  # the settings that the user's code does not state; `own` has usual values for them
     held_out: HeldOut | None = None  # where the data for comparing settings comes from; None if there is none
+    rate_callbacks: str = ""  # the names of the callbacks that set the rate
+    script: ScriptPlaces | None = None  # None for a workload function
 
     def within(self, space: Space) -> Settings:
         """The user's own settings, with those that the config pinned."""

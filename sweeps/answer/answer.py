@@ -18,10 +18,10 @@ from stability.drift import Drift
 from stability.recommendation import Confirmation, recommend
 from stability.settings import SETTING_NAMES
 from stability.stored import IF_ABSENT, Stored
-from sweeps.config.values import read_named
 from sweeps.errors import InputError, SweepError
 from sweeps.folder import Ledger, Location, SweepFolder, write_whole
 from sweeps.tasks import LABEL_RULE, Phase, Profile
+from sweeps.values import read_named
 
 # Format 2 only adds fields with defaults, but a reader that ignored them would call more settings safe.
 FORMAT = 2

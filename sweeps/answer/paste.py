@@ -3,25 +3,70 @@
 from stability import Recommendation, Settings
 from stability.settings import show
 from sweeps.answer.answer import Answer
-from sweeps.tasks import CLIP_ATTRIBUTES, Profile
+from sweeps.tasks import CLIP_ATTRIBUTES, Place, Profile, ScriptPlaces
 
 
 def keras_lines(result: Answer, recommendation: Recommendation) -> list[str]:
     """Lines that change what must change in a freshly built model. They need nothing from the sweep's folder."""
     settings, profile = recommendation.settings, result.profile
-    lines = _optimizer_lines(profile, settings)
-    if settings.init_scale != 1 and (indices := [weight.index for weight in profile.scaled]):
-        lines += [
-            f"if len(model.weights) <= {max(indices)}:  # a model without an input shape has no weights yet",
-            f"    model.predict({'x' if profile.rows else 'data'}, steps=1, verbose=0)",
-            f"for i in {indices}:  # the randomly drawn weights",
-            f"    model.weights[i].assign(model.weights[i] * {settings.init_scale!r})",
-        ]
-    if schedule_note(result, settings):
-        factor = show(profile.own.batch_size / settings.batch_size)
-        lines.append(f"# An epoch now has {factor} times the steps: scale your schedule's decay steps to match.")
+    if profile.script:
+        return _script_lines(result, profile.script, settings)
+    lines = _optimizer_lines(profile, settings) + _scaling_lines(profile, settings, "model")
+    lines += _schedule_lines(result, settings)
     size = settings.batch_size
     return [*lines, f"model.fit(x, y, batch_size={size})" if profile.rows else f"model.fit(data)  # batched by {size}"]
+
+
+def _script_lines(result: Answer, places: ScriptPlaces, settings: Settings) -> list[str]:
+    """What to change, line by line."""
+    profile, own, lines = result.profile, result.profile.own, []
+
+    def at(place: Place | None, change: str) -> str:
+        return f"# {place.where} (`{place.before}`): {change}" if place else f"# {change[0].upper()}{change[1:]}"
+
+    def rewritten(place: Place, value: float) -> list[str]:
+        return [f"# {place.where} becomes:", f"{place.before}{value!r}{place.after}"]
+
+    if (rate := float(settings.learning_rate)) != own.learning_rate:
+        if places.rate and not profile.rate_callbacks:
+            lines += rewritten(places.rate, rate)
+        elif profile.scheduled or profile.rate_callbacks:
+            lines.append(at(places.fit if profile.rate_callbacks else places.optimizer, _scaled_rates(profile, rate)))
+        else:
+            lines.append(at(places.optimizer, f"give the optimizer learning_rate={rate!r}"))
+    if settings.clip != own.clip or (profile.clips_today and own.clip is None):
+        argument = f"{CLIP_ATTRIBUTES[profile.clip_mode]}={settings.clip!r}"
+        lines.append(
+            at(places.optimizer, f"give the optimizer {argument}{', and no other clipping' * profile.clips_today}")
+        )
+    if (size := settings.batch_size) != own.batch_size:
+        change = f"give `fit` batch_size={size}" if profile.rows else f"batch its data by {size}"
+        lines += rewritten(places.batch, size) if places.batch else [at(places.fit, change)]
+    if scaling := _scaling_lines(profile, settings, places.model_name):
+        lines += [at(places.fit, "add this before it"), *scaling]
+    return lines + _schedule_lines(result, settings)
+
+
+def _scaled_rates(profile: Profile, rate: float) -> str:
+    setter, factor = profile.rate_callbacks or "the schedule", rate / profile.own.learning_rate
+    return f"multiply every rate that {setter} sets by {factor:.4g}, so that the highest is {rate!r}"
+
+
+def _scaling_lines(profile: Profile, settings: Settings, model: str) -> list[str]:
+    if settings.init_scale == 1 or not (indices := [weight.index for weight in profile.scaled]):
+        return []
+    return [
+        f"if not {model}.built or len({model}.weights) <= {max(indices)}:  # a model without an input shape has no weights yet",
+        f"    {model}.predict({'x' if profile.rows else 'data'}, steps=1, verbose=0)",
+        f"for i in {indices}:  # the randomly drawn weights",
+        f"    {model}.weights[i].assign({model}.weights[i] * {settings.init_scale!r})",
+    ]
+
+
+def _schedule_lines(result: Answer, settings: Settings) -> list[str]:
+    factor = show(result.profile.own.batch_size / settings.batch_size)
+    line = f"# An epoch now has {factor} times the steps: scale your schedule's decay steps to match."
+    return [line] if schedule_note(result, settings) and not result.profile.rate_callbacks else []
 
 
 def schedule_note(result: Answer, settings: Settings) -> str | None:
@@ -31,6 +76,8 @@ def schedule_note(result: Answer, settings: Settings) -> str | None:
         return None
     factor = show(own / new)
     effect = "training would end before the rate has decayed" if new > own else "the rate would decay too early"
+    if names := result.profile.rate_callbacks:
+        return f"The sweep read {names} at batch size {own}. At {new} an epoch has {factor} times the steps, which moves its changes."
     return (
         f"Your learning-rate schedule counts steps. At batch size {new} the same epochs make {factor} times the steps "
         f"that they make at {own}, so {effect}. Multiply its decay steps by {factor}, unless your code derives them "
@@ -42,7 +89,9 @@ def _optimizer_lines(profile: Profile, settings: Settings) -> list[str]:
     rate = float(settings.learning_rate)
     lines = []
     if rate != profile.own.learning_rate or "learning_rate" in profile.assumed:
-        if profile.scheduled:  # Keras has no way to move a schedule's peak.
+        if profile.rate_callbacks:
+            lines.append(f"# Also {_scaled_rates(profile, rate)}.")
+        elif profile.scheduled:  # Keras has no way to move a schedule's peak.
             given = f"learning_rate={rate!r}, batch_size={settings.batch_size}, clip={settings.clip!r}"
             return [
                 "import stability, sweeps",

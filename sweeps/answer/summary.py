@@ -15,10 +15,9 @@ from stability.settings import SETTING_NAMES, round_down, show
 from sweeps.answer.answer import NO_OWN_RATE, Answer
 from sweeps.answer.choice import comparison_values, describe_choice
 from sweeps.answer.paste import keras_lines, schedule_note
-from sweeps.config.values import read_named
+from sweeps.values import read_named
 
 LISTED_WEIGHTS = 4
-PASTE_WHERE = "After you build and compile a fresh model:"
 TITLE_WIDTH = 10
 MIN_WIDTH, MAX_WIDTH = 40, 110
 # In a user's name or message these would move the cursor or recolour the terminal.
@@ -30,6 +29,7 @@ class Section:
     title: str
     text: str
     code: bool = False
+    lead: str = ""  # says where code goes
 
 
 def laid_out(sections: Iterable[Section], width: int = MAX_WIDTH) -> str:
@@ -38,7 +38,7 @@ def laid_out(sections: Iterable[Section], width: int = MAX_WIDTH) -> str:
     for section in sections:
         text = CONTROL_CHARACTERS.sub("?", section.text)
         if section.code:
-            lines += [f"{section.title.ljust(TITLE_WIDTH)}{PASTE_WHERE}", "", text, ""]
+            lines += [f"{section.title.ljust(TITLE_WIDTH)}{section.lead}", "", text, ""]
             continue
         room = max(min(width, MAX_WIDTH), MIN_WIDTH) - TITLE_WIDTH
         wrapped = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
@@ -166,7 +166,8 @@ def describe_recommendation(
     sections = [Section("Use", use), Section("Why", why), Section("How sure", sure)]
     if recommendation.changed and not result.profile.own_loop:
         sections += [Section("Note", note) for note in [schedule_note(result, recommendation.settings)] if note]
-        sections.append(Section("Paste", "\n".join(keras_lines(result, recommendation)), code=True))
+        lead = "In your script:" if result.profile.script else "After you build and compile a fresh model:"
+        sections.append(Section("Paste", "\n".join(keras_lines(result, recommendation)), code=True, lead=lead))
     return sections
 
 
@@ -232,7 +233,7 @@ def _why_nothing(result: Answer, pinned: bool) -> str:
     if not result.outcomes[Outcome.STABLE]:
         return f"No burst learned within {result.steps:,} steps. Raise `steps`, or widen the range of rates."
     if failed := [runs for runs, _ in failed_though_safe(boundary, result.long_runs)]:
-        return f"{result.dead_end or next(failed_confirmations(failed[-1:]))} {_after_long_failures(failed)}"
+        return f"{(result.dead_end or next(failed_confirmations(failed[-1:]))).rstrip('.')}. {_after_long_failures(failed)}"
     if result.drift and result.drift.failures == result.drift.runs:
         return (
             f"Every run of {result.drift.steps:,} steps failed. Seek their edge further down with "

@@ -1,5 +1,6 @@
 """The `stability` command. Each module's `app` holds the commands of one topic."""
 
+import itertools
 import logging
 import sys
 from typing import Any
@@ -30,7 +31,7 @@ app = typer.Typer(
     name="stability",
     cls=_Commands,
     help="Find where your model's training blows up, and which settings are safe.",
-    epilog="Try it: stability sweep digits\n\nYour model: stability sweep train.py:build",
+    epilog="Try it: stability sweep digits\n\nYour model: stability sweep train.py",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -42,11 +43,12 @@ for topic in (running, answers, diagnosing, jobs, reviewing):
 def main() -> None:
     collect_rarely()
     logging.getLogger("sweeps").addHandler(_Warnings(logging.WARNING))
+    as_json = "--json" in itertools.takewhile("--".__ne__, sys.argv)
     try:
         app(prog_name="stability")
     except SweepError as error:
-        fail(error, as_json="--json" in sys.argv)
+        fail(error, as_json=as_json)
     except Exception as error:
         # Python's own status for a crash is 1, which here would mean "the answer is no".
         sys.excepthook(type(error), error, error.__traceback__)
-        fail(SweepError(f"{type(error).__name__}: {error}"), as_json="--json" in sys.argv)
+        fail(SweepError(f"{type(error).__name__}: {error}"), as_json=as_json)

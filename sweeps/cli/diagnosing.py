@@ -16,9 +16,11 @@ from sweeps.folder import SweepFolder
 app = typer.Typer()
 
 
-@app.command(epilog="Example: stability diagnose train.py:build")
+@app.command(epilog="Example: stability diagnose train.py")
 def diagnose(
     target: options.Target,
+    args: options.Args = None,
+    fit: options.Fit = None,
     seconds: Annotated[
         str | None,
         typer.Option(metavar="N", help="The time budget. Finite data is scanned whole in any case. Default: 60."),
@@ -31,7 +33,7 @@ def diagnose(
     from sweeps.workers.replay import like_a_worker
     from sweeps.workers.runner import Runner
 
-    job = load_job(target, {"diagnose_seconds": seconds})
+    job = load_job(target, {"diagnose_seconds": seconds, "args": args or None, "fit": fit})
     typer.echo(f"Checking {job.name}...", err=True)
     with tempfile.TemporaryDirectory(prefix="stability-diagnose-") as folder, like_a_worker(SweepFolder(Path(folder))):
         reply = Runner(job).run(Diagnose(seconds=job.config.diagnose_seconds, opens_sweep=False))

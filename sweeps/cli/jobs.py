@@ -26,8 +26,8 @@ def _for_slurm(metavar: str, text: str, **limits: Any) -> Any:
 
 @app.command(
     epilog=options.examples(
-        "stability submit train.py:build --address http://head:8265",
-        "stability submit train.py:build --slurm --nodes 2 --gpus-per-node 4",
+        "stability submit train.py --address http://head:8265",
+        "stability submit train.py --slurm --nodes 2 --gpus-per-node 4",
     )
 )
 def submit(
@@ -35,6 +35,8 @@ def submit(
         str,
         typer.Argument(metavar="TARGET", help="As for `sweep`; with --resume, a sweep's folder, run id or job id."),
     ],
+    args: options.Args = None,
+    fit: options.Fit = None,
     address: Annotated[
         str | None, typer.Option(metavar="URL", help="The Ray dashboard. Default: RAY_ADDRESS, else this machine's.")
     ] = None,
@@ -76,11 +78,11 @@ def submit(
     if not slurm and (nodes or allocation != Allocation()):
         raise InputError("The flags for nodes, time limit, partition and sbatch are Slurm's. Add --slurm.")
     changes = {"bursts": bursts, "workers": workers, "time_budget_seconds": time_budget, "drift_runs": drift_runs}
-    fixed = {"steps": steps, "seed": seed, "ignore_findings": ignore_findings or None}
+    fixed = {"steps": steps, "seed": seed, "args": args or None, "fit": fit, "ignore_findings": ignore_findings or None}
     if not resume:
         order = submitting.Order(job=load_job(target, changes | fixed), out=out)
     elif out or any(value is not None for value in fixed.values()):
-        raise InputError("A resumed sweep keeps its folder, steps, seed and checks. Leave those flags out.")
+        raise InputError("A resumed sweep keeps its folder, arguments, steps, seed and checks. Leave those flags out.")
     else:
         order = submitting.Order.resuming(find_folder(target, refresh=False), changes)
 

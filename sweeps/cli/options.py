@@ -11,8 +11,12 @@ from stability.settings import SETTING_NAMES, SETTINGS
 
 Target = Annotated[
     str,
-    typer.Argument(metavar="TARGET", help="A config file, file.py:function, module:function or an example's name."),
+    typer.Argument(
+        metavar="TARGET", help="A script or notebook, a config file, file.py:function or an example's name."
+    ),
 ]
+Args = Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS]", help="The script's own arguments.")]
+Fit = Annotated[int | None, typer.Option(metavar="N", help="Take the script's Nth call of `fit`. Default: 1.")]
 Sweep = Annotated[
     str | None,
     typer.Argument(

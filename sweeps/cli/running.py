@@ -36,9 +36,11 @@ Address = Annotated[
 ]
 
 
-@app.command(epilog=options.examples("stability sweep digits", "stability sweep train.py:build --bursts 256"))
+@app.command(epilog=options.examples("stability sweep train.py -- --epochs 10", "stability sweep digits --bursts 256"))
 def sweep(
     target: options.Target,
+    args: options.Args = None,
+    fit: options.Fit = None,
     out: Out = None,
     bursts: Bursts = None,
     steps: Steps = None,
@@ -54,6 +56,8 @@ def sweep(
     with _warnings() as problems:
         result = api.run(
             target,
+            args=args or None,
+            fit=fit,
             out=out,
             address=address,
             bursts=bursts,

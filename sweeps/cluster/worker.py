@@ -20,7 +20,7 @@ from sweeps.cluster.messages import Launch
 from sweeps.cluster.settings import REAL_HOME
 from sweeps.project import bundle
 from sweeps.system.credentials import scrub
-from sweeps.system.environment import use_threads
+from sweeps.system.environment import NODE_GPUS, use_threads
 from sweeps.tasks import Burst, Failure, Phase, Reply, Task
 from sweeps.workers.runner import Runner, failure_of
 
@@ -102,6 +102,8 @@ def _prepare_process(threads: int) -> list[str]:
     gpus: list[str] = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
     if not gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # Ray leaves it unset, which shows every card
+    node = next(one for one in ray.nodes() if one["NodeID"] == ray.get_runtime_context().get_node_id())  # type: ignore[no-untyped-call]
+    os.environ[NODE_GPUS] = str(int(node["Resources"].get("GPU", 1)))
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     use_threads(threads)
     return gpus

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, Self
@@ -22,7 +23,7 @@ from pydantic import (
 from stability.comparison import MIN_SEEDS
 from stability.settings import LEARNING_RATE, SETTINGS, ClipMode, Setting
 from stability.space import Axis
-from sweeps.config import values
+from sweeps import values
 from sweeps.config.document import Problem
 from sweeps.errors import InputError
 from sweeps.system.credentials import public_uri
@@ -47,6 +48,17 @@ def _word(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _arguments(value: Any) -> Any:
+    """A script's arguments: one line as a shell would split it, or a list."""
+    return (
+        shlex.split(value)
+        if isinstance(value, str)
+        else [str(one) for one in value]
+        if isinstance(value, list | tuple)
+        else value
+    )
 
 
 def without_login(requirements: tuple[str, ...]) -> tuple[str, ...]:
@@ -146,6 +158,8 @@ class Config(_Section):
     """A checked config. docs/config.md describes each key."""
 
     workload: str
+    args: Annotated[tuple[str, ...], BeforeValidator(_arguments)] = ()
+    fit: Annotated[int, _whole(1, 1000)] = 1
     data: str | None = None
     name: str | None = None
     space: SpaceConfig = SpaceConfig()
@@ -160,6 +174,7 @@ class Config(_Section):
     compare_seeds: Annotated[int, _whole(0, MAX_CONFIRM_SEEDS), AfterValidator(_enough_to_compare)] = 4
     drift_runs: Annotated[int, _whole(0, MAX_CONFIRM_SEEDS)] = 0
     jit: Annotated[Literal["auto", "xla", "graph"], Word] = "auto"
+    trainer: Annotated[Literal["auto", "plain"], Word] = "auto"
     sampler: Annotated[Literal["edge", "sobol"], Word] = "edge"
 
     diagnose_seconds: Positive = 60.0

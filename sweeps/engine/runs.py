@@ -1,6 +1,7 @@
 """Number a sweep's runs, send them to workers, and record each answer once."""
 
 import itertools
+import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ from sweeps.config import Config
 from sweeps.engine.clock import Clock
 from sweeps.errors import InputError, SweepError
 from sweeps.folder import Ledger, Record, settled
-from sweeps.tasks import Burst, Mode, Phase, Reply, Tick
+from sweeps.tasks import CONFIRM_FACTOR, Burst, Mode, Phase, Reply, Tick
 from sweeps.workers.pool import Pool
 
 POLL_SECONDS = 0.25
@@ -54,6 +55,11 @@ class Runs:
         long_runs = self._config.confirm_seeds + 2 * self.compare_seeds + self._config.drift_runs
         seconds = statistics.median(self._recent_seconds)
         return self._clock.allows(bursts=bursts, long_runs=long_runs, workers=self.workers, burst_seconds=seconds)
+
+    def has_time_to_compare(self, rivals: int) -> bool:
+        """Whether comparing so many settings leaves time for the confirmation, which matters more."""
+        rounds = math.ceil((rivals + 2 * self.compare_seeds + self._config.confirm_seeds) / self.workers)
+        return self._clock.has(rounds * CONFIRM_FACTOR * statistics.median(self._recent_seconds or [0]))
 
     def of(self, *phases: Phase) -> list[Record]:
         """The recorded bursts of these phases, in order, each with the outcome that its own trace gave."""

@@ -72,7 +72,9 @@ def gather(job: Job, *, link_data: bool = False) -> Bundle | None:
     if (root := project_root(job)) is None:
         return None
     needed = [file for file in sources.source_files(job) if file.is_relative_to(root)]
-    needed = [file for file in needed if not link_data or file.suffix == ".py" or str(file) == job.config_file]
+    needed = [
+        file for file in needed if not link_data or file.suffix in (".py", ".ipynb") or str(file) == job.config_file
+    ]
     found = dict(_walk(root, link_data))
     secrets = [secret.encode() for secret in known_secrets()]
     if leaking := [file for file in needed if _holds_any(file, secrets)]:

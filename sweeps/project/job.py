@@ -1,5 +1,6 @@
-"""Turn a TARGET (a config file, a function or an example's name) and overrides into a job."""
+"""Turn a TARGET (a script, a config file, a function or an example's name) and overrides into a job."""
 
+import ast
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -59,6 +60,16 @@ def load_job(target: Target, overrides: Mapping[str, Any] | None = None) -> Job:
         if not path and not problems:
             raise
         problems.append(Problem(("workload",), str(error)))
+    if config and workload and (config.args or config.fit > 1):
+        if workload.or_script:
+            workload = replace(workload, function="")
+        else:
+            problems.append(
+                Problem(
+                    ("args" if config.args else "fit",),
+                    "only a script takes it; name the .py file alone, or leave it out",
+                )
+            )
     if problems or config is None or workload is None:
         raise InputError(_listing(problems, document, path))
     return Job(config=config, workload=workload, config_file=str(path.resolve()) if path else None)
@@ -94,19 +105,40 @@ def _locate(text: str, data: str | None, base: Path) -> Workload:
         return replace(workload, source=f"{examples.__name__}.{text.lower()}")
 
     source, colon, function = (part.strip() for part in text.rpartition(":"))
-    if text.lower().endswith(".py"):
-        source, function = text, "build"
+    if bare := text.lower().endswith((".py", ".ipynb")):
+        source, function = text, "build" if _may_have_build(Path(_file(text, base))) else ""
     elif not colon or not source or not all(part.isidentifier() for part in function.split(".")):
         raise InputError(
-            f"Cannot find {text!r}. Expected a config file, `file.py:function`, `module:function` or an example: "
+            f"Cannot find {text!r}. Expected a script, a config file, `file.py:function`, `module:function` or an example: "
             + did_you_mean(text, examples.names())
         )
-    if source.lower().endswith(".py"):
+    if bare or source.lower().endswith(".py"):
         source = _file(source, base)
         workload = replace(workload, folders=tuple(dict.fromkeys([*folders, str(Path(source).parent)])))
     elif not all(part.isidentifier() for part in source.split(".")):
         raise InputError(f"{source!r} is neither a .py file nor a module's name. Write `file.py:{function}`.")
-    return replace(workload, source=source, function=function)
+    return replace(workload, source=source, function=function, or_script=bare)
+
+
+def _may_have_build(path: Path) -> bool:
+    """Whether a file may be a workload: it has a `build` at its top level, and does not plainly train there."""
+    try:
+        nodes: list[ast.AST] = [ast.parse(path.read_bytes())] if path.suffix.lower() == ".py" else []
+    except (OSError, SyntaxError, ValueError):
+        return False  # Running it will say what is wrong with it.
+    found = False
+    for node in nodes:
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "fit":
+            if any(keyword.arg == "epochs" for keyword in node.keywords):
+                return False
+        elif isinstance(node, ast.alias):
+            found |= (node.asname or node.name) in ("build", "*")
+        found |= "build" in (getattr(node, "id", ""), getattr(node, "name", ""))
+        if not isinstance(node, ast.FunctionDef | ast.ClassDef) and "__name__" not in ast.dump(
+            getattr(node, "test", ast.Pass())
+        ):
+            nodes += ast.iter_child_nodes(node)
+    return found
 
 
 def _file(text: str, base: Path) -> str:

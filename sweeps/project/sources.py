@@ -1,20 +1,26 @@
 """The user's files that a sweep's measurements depend on, and whether they have changed since."""
 
 import ast
+import contextlib
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from sweeps.project.job import Job
+from sweeps.errors import InputError
+from sweeps.project.script import read_sources
 from sweeps.system.environment import PACKAGE
+
+if TYPE_CHECKING:  # `check` loads this module, and must not wait for Pydantic.
+    from sweeps.project.job import Job
 
 # Of a larger file, such as a data set, only this much and its size are compared, so that a sweep starts promptly.
 HASHED_BYTES = 256 * 2**20
 INSTALLED = {"site-packages", "dist-packages"}
 
 
-def workload_file(job: Job) -> Path | None:
+def workload_file(job: "Job") -> Path | None:
     """The user's own file that holds the workload; None for an example or an installed module."""
     workload = job.workload
     if workload.is_file:
@@ -26,7 +32,7 @@ def workload_file(job: Job) -> Path | None:
     return None if found is None or INSTALLED & set(found.parts) else found
 
 
-def import_root(job: Job, file: Path) -> Path:
+def import_root(job: "Job", file: Path) -> Path:
     """The folder that the workload's top-level package, or else its file, lies in."""
     if not job.workload.is_file:
         return file.parents[job.workload.source.count(".") + (file.name == "__init__.py")]
@@ -36,7 +42,7 @@ def import_root(job: Job, file: Path) -> Path:
     return root
 
 
-def source_files(job: Job) -> list[Path]:
+def source_files(job: "Job") -> list[Path]:
     """The config, the workload's file, a saved model's data, and every module beside them that the workload imports."""
     files = [Path(name) for name in (job.config_file, job.workload.data) if name]
     if (first := workload_file(job)) is None:
@@ -46,7 +52,7 @@ def source_files(job: Job) -> list[Path]:
     while waiting:
         if (file := waiting.pop()) not in files and not file.is_relative_to(PACKAGE):
             files.append(file)
-            waiting += _imported(file, roots) if file.suffix == ".py" else []
+            waiting += _imported(file, roots) if file.suffix in (".py", ".ipynb") else []
     return files
 
 
@@ -55,7 +61,10 @@ def fingerprints(files: Iterable[Path]) -> dict[str, str]:
 
 
 def fingerprint(file: Path) -> str | None:
-    """None if the file cannot be read."""
+    """None if the file cannot be read. Of a notebook only the code counts, since running it changes the rest."""
+    with contextlib.suppress(InputError):
+        if file.suffix == ".ipynb":
+            return hashlib.sha256(repr([source.text for source in read_sources(file)]).encode()).hexdigest()
     try:
         digest = hashlib.sha256(str(file.stat().st_size).encode())
         with file.open("rb") as opened:
@@ -73,7 +82,7 @@ def changed(recorded: Mapping[str, str]) -> list[str]:
 
 def _imported(file: Path, roots: list[Path]) -> Iterator[Path]:
     try:
-        tree = ast.parse(file.read_bytes())
+        tree = ast.parse("\n".join(source.text for source in read_sources(file)))
     except (OSError, SyntaxError, ValueError, RecursionError):
         return  # loading the workload will say what is wrong with it
     for node in ast.walk(tree):

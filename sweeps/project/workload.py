@@ -5,6 +5,8 @@ import ctypes
 import importlib
 import importlib.util
 import inspect
+import io
+import pkgutil
 import sys
 import threading
 import traceback
@@ -14,7 +16,7 @@ from functools import reduce, wraps
 from pathlib import Path
 from typing import Any
 
-from sweeps.errors import InputError
+from sweeps.errors import InputError, NotAWorkloadError
 from sweeps.system.environment import PACKAGE
 
 # Importing TensorFlow and loading a data set fit in this; a script that runs longer is training.
@@ -29,10 +31,11 @@ class RunsOnImport(BaseException):
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """A function in a file or module, a saved model with its data, or a function that exists only in memory."""
+    """A script, a function in a file or module, a saved model with its data, or a function that is only in memory."""
 
-    source: str  # a .py or .keras file's absolute path, or a module's name; empty for a notebook's function
-    function: str
+    source: str  # a .py, .ipynb or .keras file's absolute path, or a module's name; empty for a notebook's function
+    function: str  # empty for a script and a saved model
+    or_script: bool = False  # whether the file is run as a script if `function` turns out to be no workload
     data: str | None = None
     folders: tuple[str, ...] = ()  # working directories to try in turn, for the user's relative paths
     search_path: tuple[str, ...] = ()
@@ -42,9 +45,15 @@ class Workload:
     def of_function(cls, function: Callable[..., Any]) -> "Workload":
         import cloudpickle
 
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def reducer_override(self, value: Any) -> Any:
+                if type(value).__name__ == "KerasLazyLoader":  # `from tensorflow import keras` may give this
+                    return pkgutil.resolve_name, ("tensorflow:keras",)
+                return super().reducer_override(value)
+
         name = getattr(function, "__qualname__", "workload")
         try:
-            pickled = cloudpickle.dumps(function)
+            Pickler(written := io.BytesIO()).dump(function)
         except Exception as error:
             raise InputError(
                 f"`{name}` cannot be sent to the workers, because of something that it uses from outside itself "
@@ -59,12 +68,16 @@ class Workload:
             function=name.rpartition(".")[2],
             folders=(str(Path.cwd()),),
             search_path=tuple(str(Path(entry).absolute()) for entry in sys.path),
-            pickled=pickled,
+            pickled=written.getvalue(),
         )
 
     @property
     def is_file(self) -> bool:
-        return self.source.lower().endswith((".py", ".keras"))
+        return self.source.lower().endswith((".py", ".ipynb", ".keras"))
+
+    @property
+    def is_script(self) -> bool:
+        return not self.function and self.data is None
 
     @property
     def name(self) -> str:
@@ -72,9 +85,12 @@ class Workload:
         stem = Path(self.source).stem if self.is_file else self.source.rpartition(".")[2]
         return "-".join(part for part in (stem, "" if stem and self.function == "build" else self.function) if part)
 
+    def extend_path(self) -> None:
+        sys.path[:0] = [entry for entry in self.search_path if entry not in sys.path]
+
     def load(self) -> Callable[..., Any]:
         """The user's function. Relative paths in it follow the present working directory."""
-        sys.path[:0] = [entry for entry in self.search_path if entry not in sys.path]
+        self.extend_path()
         if self.pickled is None and not self.source:
             raise InputError(
                 f"`{self.function}` existed only in the Python process that started this sweep. "
@@ -90,7 +106,7 @@ class Workload:
         function = reduce(lambda owner, name: getattr(owner, name, None), self.function.split("."), module)
         if not callable(function):
             own = [n for n, f in vars(module).items() if inspect.isfunction(f) and f.__module__ == module.__name__]
-            raise InputError(
+            raise NotAWorkloadError(
                 f"{self.source} has no function `{self.function}`. Name one of its own after the colon: "
                 f"{', '.join(own) or 'it has none, so add a `def build():` that returns (model, data)'}."
             )
@@ -101,7 +117,8 @@ class Workload:
     def _guarded_import(self) -> Iterator[None]:
         from wrapt import register_post_import_hook
 
-        register_post_import_hook(_refuse_training_on_import, "keras")
+        for name in ("keras", "tf_keras"):
+            register_post_import_hook(_refuse_training_on_import, name)
         thread = ctypes.c_ulong(threading.get_ident())
         interrupt = ctypes.pythonapi.PyThreadState_SetAsyncExc
         timer = threading.Timer(IMPORT_LIMIT_SECONDS, interrupt, (thread, ctypes.py_object(RunsOnImport)))
@@ -112,9 +129,9 @@ class Workload:
             yield
         except RunsOnImport as stop:
             did = str(stop) or f"was still running after {IMPORT_LIMIT_SECONDS:g} seconds"
-            raise InputError(
+            raise NotAWorkloadError(
                 f"{self.source} trains when it is imported: it {did}. "
-                'Move that code under `if __name__ == "__main__":`.'
+                'Move that code under `if __name__ == "__main__":`, or sweep the file itself, without `:function`.'
             ) from None
         finally:
             timer.cancel()
@@ -143,7 +160,7 @@ def _refuse_training_on_import(keras: Any) -> None:
 
     guard(keras.Model, "fit")
     guard(keras.Model, "train_on_batch")
-    guard(keras.optimizers.Optimizer, "apply")
+    guard(keras.optimizers.Optimizer, "apply" if hasattr(keras, "ops") else "apply_gradients")
 
 
 def _import_file(path: Path) -> Any:
@@ -163,6 +180,17 @@ def _import_file(path: Path) -> Any:
     return module
 
 
+def is_users_file(name: str) -> bool:
+    """Whether code in this file is the user's own, and neither ours, Python's nor an installed library's."""
+    libraries = (str(PACKAGE), str(Path(contextlib.__file__).parent))
+    return (
+        name.startswith("/")
+        and not name.startswith(libraries)
+        and "-packages/" not in name
+        and "__autograph_generated" not in name
+    )
+
+
 @contextlib.contextmanager
 def users_code(doing: str, *, importing: bool = False) -> Iterator[None]:
     """Turn an exception from the user's code into one message, with the line of theirs that raised it."""
@@ -171,13 +199,7 @@ def users_code(doing: str, *, importing: bool = False) -> Iterator[None]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        ours = str(PACKAGE)
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if not frame.filename.startswith((ours, "<frozen", str(Path(contextlib.__file__).parent)))
-            and "site-packages" not in frame.filename
-        ]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
         where = f"\n  at {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
         did, way_out = f"raised {type(error).__name__}: {str(error).strip()}", "Fix that and run the command again."
         if isinstance(error, SystemExit):
@@ -185,4 +207,5 @@ def users_code(doing: str, *, importing: bool = False) -> Iterator[None]:
             did = f"exited with status {code:d}" if isinstance(code, int) else f"exited with status 1: {code}"
             if importing:
                 way_out = 'Move code that reads the command line or exits under `if __name__ == "__main__":`.'
-        raise InputError(f"{doing} {did}{where}\n{way_out}") from error
+        kind = NotAWorkloadError if importing and isinstance(error, SystemExit) else InputError
+        raise kind(f"{doing} {did}{where}\n{way_out}") from error

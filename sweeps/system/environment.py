@@ -26,6 +26,8 @@ HOME_FOLDERS = {
     "keras": ("KERAS_HOME", ".keras"),
     "matplotlib": ("MPLCONFIGDIR", ".cache/matplotlib", ".config/matplotlib"),
 }
+# The variable in which a worker, which sees one card, finds how many its machine has.
+NODE_GPUS = "STABILITY_NODE_GPUS"
 # Python looks for garbage after every 700 new objects, which takes a fifth of the time to import a large library.
 OBJECTS_PER_COLLECTION = 50_000
 

@@ -7,11 +7,12 @@ import tempfile
 from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import mlflow.pyfunc
 import pandas as pd
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModel, LoggedModelOutput, Run
+from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
@@ -50,7 +51,16 @@ def log_boundary(client: MlflowClient, run: Run, result: Answer, *, register_as:
         {"format": FORMAT, "present": asdict(result.present), "failed": failed, "boundary": result.boundary.to_dict()}
     )
     fit = hashlib.sha256(f"{run_id}{stored}".encode()).hexdigest()
-    found = client.search_logged_models([experiment_id], f"tags.`{FIT_TAG}` = '{fit}'")
+    if (found := _logged_models(client, experiment_id, fit)) is None:
+        # MLflow 2 has no logged models. There a model is a folder among the run's artifacts, with the same address.
+        if run.data.tags.get(FIT_TAG) != fit:
+            with tempfile.TemporaryDirectory(prefix="stability-model-") as staging:
+                saved = _save(Path(staging), stored, result, Model(artifact_path=MODEL_NAME, run_id=run_id))
+                client.log_artifacts(run_id, str(saved), MODEL_NAME)
+            client.set_tag(run_id, FIT_TAG, fit)
+        if register_as:
+            _register(client, register_as, f"{run.info.artifact_uri}/{MODEL_NAME}", run_id, fit)
+        return
     model = found[0] if found else client.create_logged_model(experiment_id, MODEL_NAME, run_id, {FIT_TAG: fit})
     if model.status != "READY":
         with tempfile.TemporaryDirectory(prefix="stability-model-") as staging:
@@ -58,9 +68,22 @@ def log_boundary(client: MlflowClient, run: Run, result: Answer, *, register_as:
             client.log_model_artifacts(model.model_id, str(saved))
         client.finalize_logged_model(model.model_id, "READY")
     if all(output.model_id != model.model_id for output in (run.outputs.model_outputs if run.outputs else [])):
-        client.log_outputs(run_id, [LoggedModelOutput(model.model_id, step=0)])
+        client.log_outputs(run_id, [mlflow.entities.LoggedModelOutput(model.model_id, step=0)])
     if register_as:
-        _register(client, register_as, run_id, model, fit)
+        # A `models:/` source would be looked up in MLflow's default store, not in the client's.
+        _register(client, register_as, model.artifact_location, run_id, fit, model_id=model.model_id)
+
+
+def _logged_models(client: MlflowClient, experiment_id: str, fit: str) -> list[Any] | None:
+    """Those of this fit; None if the client or the server is MLflow 2."""
+    if not hasattr(client, "search_logged_models"):
+        return None
+    try:
+        return list(client.search_logged_models([experiment_id], f"tags.`{FIT_TAG}` = '{fit}'"))
+    except MlflowException as error:
+        if error.error_code != "ENDPOINT_NOT_FOUND":
+            raise
+        return None
 
 
 def _save(staging: Path, stored: str, result: Answer, description: Model) -> Path:
@@ -84,12 +107,11 @@ def _save(staging: Path, stored: str, result: Answer, description: Model) -> Pat
     return staging / "model"
 
 
-def _register(client: MlflowClient, name: str, run_id: str, model: LoggedModel, fit: str) -> None:
+def _register(client: MlflowClient, name: str, source: str, run_id: str, fit: str, **model_id: Any) -> None:
     try:
         client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
     if all(version.name != name for version in client.search_model_versions(f"tags.`{FIT_TAG}` = '{fit}'")):
-        # A `models:/` source would be looked up in MLflow's default store, not in the client's.
-        client.create_model_version(name, model.artifact_location, run_id, {FIT_TAG: fit}, model_id=model.model_id)
+        client.create_model_version(name, source, run_id, {FIT_TAG: fit}, **model_id)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -17,6 +16,7 @@ from stability.settings import ClipMode
 from sweeps.errors import InputError
 from sweeps.tasks import ScaledWeight
 from sweeps.training import internals
+from sweeps.training.compat import keras, raw
 from sweeps.training.model.clipping import Clipper, set_clipping
 from sweeps.training.model.initial import mirrors
 from sweeps.training.model.rescaling import with_peak
@@ -69,7 +69,7 @@ class InitScale:
                     "that was swept; if it is not built yet, pass a batch of inputs as `example=`."
                 )
         for weight in (weights[expected.index] for expected in reach.scaled):
-            values = weight.value * settings.init_scale
+            values = raw(weight) * settings.init_scale
             for variable in (*mirrors(model, weight), weight):
                 variable.assign(values)
         setattr(model, APPLIED_MARK, settings.init_scale)
@@ -84,7 +84,7 @@ class LearningRate:
         self.peak = None if schedule is None else find_peak(schedule, optimizer)
         if self.peak is None:
             self.own = float(f"{float(optimizer.learning_rate.numpy()):.6g}")
-            self.variables = [optimizer.learning_rate.value]
+            self.variables = [raw(optimizer.learning_rate)]
         else:
             self.own = self.peak.rate
             factor, compressed = self.variables = [tf.Variable(1.0, dtype=tf.float64), tf.Variable(0, dtype=tf.int64)]
@@ -114,6 +114,8 @@ class LearningRate:
 class Clip:
     def __init__(self, clipper: Clipper) -> None:
         self.variables = [clipper.threshold]
+        reason = "with gradient accumulation, this Keras gives no way to change it between bursts"
+        self.inert = {} if clipper.acts else {"clip": reason}
 
     def values(self, settings: Settings, steps: int) -> list[float]:
         return [np.inf if settings.clip is None else settings.clip]
@@ -131,8 +133,9 @@ class Binders:
     """All the binders of one model."""
 
     def __init__(self, model: keras.Model, reach: Reach, clipper: Clipper) -> None:
-        self.scale, self.rate = InitScale(reach), LearningRate(model)
-        self._all: tuple[Binder, ...] = (self.scale, self.rate, Clip(clipper))
+        self.scale, self.rate, clip = InitScale(reach), LearningRate(model), Clip(clipper)
+        self.inert = self.scale.inert | clip.inert  # the settings that cannot take effect, and why
+        self._all: tuple[Binder, ...] = (self.scale, self.rate, clip)
         self.variables = [variable for binder in self._all for variable in binder.variables]
 
     def values(self, settings: Settings, steps: int) -> list[float]:

@@ -1,9 +1,22 @@
-"""Every private name of Keras that we touch. tests/training/test_internals.py fails when one changes."""
+"""Every private name of Keras and TensorFlow that we touch, each with a public way to fall back on.
 
+tests/training/test_internals.py fails when one changes.
+"""
+
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-import keras
+import tensorflow as tf
+
+from sweeps.training.compat import KERAS_2, accumulation_steps, call_as_fit, keras
+
+
+def missing_names(model: keras.Model) -> list[str]:
+    """The private names that the compiled loop relies on, and that this Keras 3 lacks."""
+    wanted = {"_flatten_layers": model, "_symbolic_build": model}
+    wanted |= dict.fromkeys(("_learning_rate", "_clip_gradients"), inner_optimizer(model))
+    return [name for name, owner in wanted.items() if not hasattr(owner, name)]
 
 
 def inner_optimizer(model: keras.Model) -> Any:
@@ -13,45 +26,96 @@ def inner_optimizer(model: keras.Model) -> Any:
 
 def given_rate(optimizer: Any) -> Any:
     """The variable, schedule or function that the optimizer was given; the public property only evaluates it."""
-    return optimizer._learning_rate
+    if "_learning_rate" in vars(optimizer):
+        return optimizer._learning_rate
+    held = (value for name, value in vars(optimizer).items() if "rate" in name or name.endswith("lr"))
+    return next((value for value in held if callable(value)), optimizer.learning_rate)
+
+
+def can_clip(optimizer: Any) -> bool:
+    """Whether `before_clipping` sees the gradients that Keras clips. Public methods get them before they accumulate."""
+    return hasattr(optimizer, "_clip_gradients") or accumulation_steps(optimizer) == 1
 
 
 def before_clipping(optimizer: Any, transform: Callable[[list[Any]], list[Any]]) -> None:
     """Pass gradients through `transform` where Keras clips them: unscaled, and after any accumulation."""
-    original = optimizer._clip_gradients
-    optimizer._clip_gradients = lambda gradients: original(transform(gradients))
+
+    def transformed(gradients: Any) -> list[Any]:
+        changed = iter(transform([gradient for gradient in gradients if gradient is not None]))
+        return [None if gradient is None else next(changed) for gradient in gradients]
+
+    def apply_gradients(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        gradients, variables = zip(*grads_and_vars, strict=True)
+        return original(list(zip(transformed(gradients), variables, strict=True)), *args, **kwargs)
+
+    if KERAS_2:
+        original, optimizer.apply_gradients = optimizer.apply_gradients, apply_gradients
+    elif hasattr(optimizer, "_clip_gradients"):
+        original = optimizer._clip_gradients
+        optimizer._clip_gradients = lambda gradients: original(transform(gradients))
+    else:
+        original = optimizer.apply
+        optimizer.apply = lambda grads, trainable_variables=None: original(transformed(grads), trainable_variables)
 
 
 def with_mask_of(output: Any, tensor: Any) -> Any:
-    """Give `tensor` the padding mask of a model's `output`, which Keras's losses honour."""
-    if (mask := getattr(output, "_keras_mask", None)) is not None:
-        tensor._keras_mask = mask
+    """Give `tensor` the padding mask of a model's `output`, which Keras keeps in an attribute and its losses honour."""
+    for name, mask in getattr(output, "__dict__", {}).items():
+        if name.endswith("_mask") and mask is not None:
+            setattr(tensor, name, mask)
     return tensor
 
 
 def all_layers(model: keras.Model) -> list[Any]:
     """The model and every layer inside it, nested ones included."""
-    return list(model._flatten_layers())
+    if hasattr(model, "_flatten_layers"):
+        return list(model._flatten_layers())
+    found = [model]
+    for layer in found:
+        found += {id(one): one for one in _layers_in(list(vars(layer).values())) if one not in found}.values()
+    return found
+
+
+def _layers_in(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | dict):
+        return [layer for item in (value.values() if isinstance(value, dict) else value) for layer in _layers_in(item)]
+    return [value] if isinstance(value, keras.layers.Layer) else []
 
 
 def forward(model: keras.Model, x: Any, *, training: bool) -> Any:
     """Call the model as `fit` does."""
-    return model(x, training=training) if model._call_has_training_arg else model(x)
+    takes_it = KERAS_2 or "training" in inspect.signature(model.call).parameters
+    return call_as_fit(model, x, training=training) if takes_it else model(x)
 
 
 def total_loss(model: keras.Model, x: Any, y: Any, outputs: Any, weights: Any, *, training: bool) -> Any:
-    """`compute_loss`, also where the user's override has no `training` parameter."""
-    return model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=weights, training=training)
+    """`compute_loss`, also where it has no `training` parameter."""
+    more = {"training": training} if "training" in inspect.signature(model.compute_loss).parameters else {}
+    if KERAS_2:
+        return call_as_fit(model.compute_loss, x, y, outputs, weights)
+    return model.compute_loss(x=x, y=y, y_pred=outputs, sample_weight=weights, **more)
 
 
 def build_for(model: keras.Model, batch: Any) -> None:
     """Create the model's, the metrics' and the optimizer's variables as `fit` does before its first step."""
-    model._symbolic_build(data_batch=batch)
+    if hasattr(model, "_symbolic_build"):
+        model._symbolic_build(data_batch=batch)
+    else:
+        tf.function(call_as_fit, autograph=False).get_concrete_function(model.train_step, batch)
 
 
 def is_batched(dataset: Any) -> bool:
-    """Whether a batching step is among the transformations that made a `tf.data` dataset."""
+    """Whether a batching step is known to be among the transformations that made a `tf.data` dataset."""
     name = type(dataset).__name__.lower()
     if "unbatch" in name:
         return False
-    return "batch" in name or "window" in name or any(is_batched(source) for source in dataset._inputs())
+    return "batch" in name or "window" in name or any(map(is_batched, getattr(dataset, "_inputs", list)()))
+
+
+def before_batching(dataset: Any) -> Any | None:
+    """The dataset of single records that a batched one was made from, where that is known."""
+    while (earlier := getattr(dataset, "_input_dataset", None)) is not None:
+        if (kind := type(dataset).__name__.lower()).endswith("batchdataset"):
+            return None if "unbatch" in kind else earlier
+        dataset = earlier
+    return None

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from sweeps.errors import InputError
 from sweeps.training import internals
+from sweeps.training.compat import accumulation_steps, keras
 
 # The peak is sought over this many steps, which no training run exceeds.
 LAST_STEP = 10**8
@@ -71,7 +71,7 @@ def spread_steps() -> Any:
 
 def find_peak(schedule: Any, optimizer: Any) -> Peak:
     """The highest rate that still lies ahead of the optimizer."""
-    start = int(np.asarray(optimizer.iterations)) * (optimizer.gradient_accumulation_steps or 1)
+    start = int(np.asarray(optimizer.iterations)) * accumulation_steps(optimizer)
     rates, steps = rates_from(start, schedule), spread_steps()
     for _ in range(3):
         values = rates(steps)

@@ -1,38 +1,52 @@
 """A Keras workload in a worker, with every task that a sweep gives it."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-import keras
 import tensorflow as tf
 
 from stability import Trace
 from stability.diagnosis import Diagnosis
+from sweeps.config import Config
 from sweeps.config.schema import MIN_STEPS
 from sweeps.errors import InputError
 from sweeps.project.workload import users_code
-from sweeps.tasks import CONFIRM_FACTOR, Burst, Diagnose, Profile
+from sweeps.tasks import CONFIRM_FACTOR, Burst, Diagnose, Profile, StopRule
 from sweeps.training import internals
 from sweeps.training.binders import apply_settings
 from sweeps.training.burst.confirm import fit_and_trace
 from sweeps.training.burst.mode_choice import choose_mode
 from sweeps.training.burst.rig import Rig
 from sweeps.training.checks import diagnose_model
+from sweeps.training.compat import accumulation_steps, keras
 from sweeps.training.data.streams import FUNCTION_HINT
-from sweeps.training.model.built import OWN_LOOP_HINT, build_workload, is_stateful
+from sweeps.training.model.built import OWN_LOOP_HINT, Build, build_from_call, build_workload, is_stateful
 from sweeps.training.model.initial import draws, random_weights, redraw
 from sweeps.training.schedule import schedule_of
+from sweeps.training.script.capture import FitCall
+from sweeps.training.script.places import places_of
 
 
 class KerasTrainer(Rig):
+    """Of a workload function, which is called again wherever a new model is needed."""
+
+    def __init__(self, build: Build, config: Config, stop_rule: StopRule | None = None) -> None:
+        super().__init__(build_workload(build, seed=config.seed), config, stop_rule)
+        self.build = build
+        self._another = partial(build_workload, build, like=self.built, with_optimizer=False)
+
     def inspect(self, workers: int) -> Profile:
+        self._another(seed=self.config.seed + 1)  # It refuses a function whose calls share weights.
         return _profile(self, workers)
 
     def diagnose(self, task: Diagnose) -> Diagnosis:
-        return diagnose_model(self.build, self.built, self.config, task)
+        return diagnose_model(partial(self._another, seed=self.config.seed), self.built, self.config, task)
 
     def confirm(self, burst: Burst) -> Trace:
-        yardstick = self.yardstick
-        fresh = build_workload(self.build, seed=burst.seed, like=self.built, with_optimizer=False)
+        if self.why_plain:
+            return self.through_fit(burst)
+        yardstick, fresh = self.yardstick, self._another(seed=burst.seed)
         initializers = random_weights(fresh.model, fresh.origins)
         if draws(fresh.model, initializers) & self.first_draws or fresh.randomness & self.built.randomness:
             redraw(fresh.model, initializers, burst.seed)  # `build` fixes its own seed
@@ -41,11 +55,35 @@ class KerasTrainer(Rig):
         return fit_and_trace(fresh, burst, yardstick)
 
 
+class ScriptTrainer(Rig):
+    """Of a script, whose top half may take minutes. So the one model that it made serves every task."""
+
+    def __init__(
+        self, call: FitCall, again: Callable[[], FitCall], config: Config, stop_rule: StopRule | None = None
+    ) -> None:
+        super().__init__(build_from_call(call), config, stop_rule)
+        self._call, self._again = call, again
+
+    def inspect(self, workers: int) -> Profile:
+        profile = _profile(self, workers)
+        places = places_of(self._call, self.own, self.config.args, constant_rate=not profile.scheduled)
+        return replace(profile, notes=(*self._call.notes, *profile.notes), script=places)
+
+    def diagnose(self, task: Diagnose) -> Diagnosis:
+        self.restart.restore()
+        self.binders.set(self.own, self.config.steps)
+        return diagnose_model(
+            lambda: build_from_call(self._again(), like=self.built), self.built, self.config, task, in_place=True
+        )
+
+    def confirm(self, burst: Burst) -> Trace:
+        return self.through_fit(burst)
+
+
 def _profile(rig: Rig, workers: int) -> Profile:
     """The workload's own settings, which settings can take effect, and its compile mode."""
     model, source, config = rig.built.model, rig.built.source, rig.config
-    build_workload(rig.build, seed=config.seed + 1, like=rig.built, with_optimizer=False)
-    updates = config.steps // (internals.inner_optimizer(model).gradient_accumulation_steps or 1)
+    updates = config.steps // accumulation_steps(internals.inner_optimizer(model))
     if updates < MIN_STEPS:
         raise InputError(
             f"With this gradient accumulation, a burst of {config.steps} steps makes {updates} updates, "
@@ -59,12 +97,19 @@ def _profile(rig: Rig, workers: int) -> Profile:
             f"`train_step` never applies gradients with `self.optimizer`, so no setting would reach it. {OWN_LOOP_HINT}"
         )
 
-    inert = dict(rig.binders.scale.inert)
+    inert = dict(rig.binders.inert)
     if is_stateful(model):
         inert["batch_size"] = "a stateful RNN keeps a state for each row of a batch"
     elif source.fixed_batch_size:
         inert["batch_size"] = f"the batches differ in shape, so they cannot be cut anew. {FUNCTION_HINT}"
     notes = [mode_note, _warmup_note(rig), rig.held_out.note]
+    if rig.why_plain:
+        notes.append(f"Bursts ran through plain `fit`, which is slower, because {rig.why_plain}.")
+    if rate_callbacks := ", ".join(rig.built.rate_callbacks):
+        what = "the highest rate" if rig.binders.rate.peak else "the rate"
+        notes.append(f"learning_rate is {what} that {rate_callbacks} sets, and a swept value scales all that it sets.")
+    if left_out := rig.built.other_callbacks:
+        notes.append(f"These callbacks were left out: {', '.join(dict.fromkeys(left_out))}.")
     if updates < config.steps:
         notes.append(f"Gradients accumulate, so a burst makes {updates} updates. The risk speaks of no more than that.")
     if not measurable:
@@ -85,6 +130,7 @@ def _profile(rig: Rig, workers: int) -> Profile:
         clips_today=rig.clips_today,
         loss_scaled=internals.inner_optimizer(model) is not model.optimizer,
         scheduled=rig.binders.rate.peak is not None,
+        rate_callbacks=rate_callbacks,
         scaled=rig.scaled,
         rows=source.rows,
         inert=inert,
@@ -111,7 +157,10 @@ def _warmup_note(rig: Rig) -> str:
 
 def differences(model: keras.Model, swept: Profile) -> list[str]:
     """The ways in which a compiled model is unlike the swept one. Weights count only once it is built."""
-    optimizer, shapes = internals.inner_optimizer(model), [tuple(weight.shape) for weight in model.weights]
+    optimizer, shapes = (
+        internals.inner_optimizer(model),
+        [tuple(w.shape) for w in (model.weights if model.built else ())],
+    )
     name, scheduled = type(optimizer).__name__, schedule_of(optimizer) is not None
     loss_scaled = optimizer is not model.optimizer
     if swept.weight_shapes:
@@ -121,7 +170,8 @@ def differences(model: keras.Model, swept: Profile) -> list[str]:
     found = {
         "its weights differ in number or shape": model.built and not same_shapes,
         f"its optimizer is {name} and not {swept.optimizer}": swept.optimizer not in ("", name),
-        f"it has {'a' if scheduled else 'no'} learning-rate schedule": scheduled != swept.scheduled,
+        f"it has {'a' if scheduled else 'no'} learning-rate schedule": scheduled != swept.scheduled
+        and not swept.rate_callbacks,
         f"it has {'' if loss_scaled else 'no '}loss scaling": loss_scaled != swept.loss_scaled,
     }
     return [words for words, differs in found.items() if differs]

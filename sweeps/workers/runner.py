@@ -1,7 +1,9 @@
 """Carry out tasks in this process. Every worker has one Runner; `replay` uses one directly."""
 
 import contextlib
+import hashlib
 import os
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -10,20 +12,22 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+from filelock import FileLock
 
 from stability import Trace
 from stability.diagnosis import Diagnosis
-from sweeps.errors import InputError
+from sweeps.errors import InputError, NotAWorkloadError
 from sweeps.project.job import Job
 from sweeps.project.numeric_guards import reports_non_finite
 from sweeps.project.workload import Workload
 from sweeps.system.environment import lent_home
 from sweeps.tasks import Burst, Diagnose, Failure, Inspect, Phase, Profile, Reply, StopRule, Task
+from sweeps.training import which_keras
 from sweeps.workers import own_loop
 
 
 class Trainer(Protocol):
-    """One loaded workload: a Keras model or an own loop."""
+    """One loaded workload: a script, a Keras model or an own loop."""
 
     def inspect(self, workers: int) -> Profile: ...
 
@@ -100,26 +104,69 @@ class Runner:
             try:
                 with contextlib.chdir(folder):
                     trainer = self._open()
+                    self._folder = str(Path.cwd())  # A script may have moved on.
             except InputError as error:
                 if not isinstance(error.__cause__, OSError) and "NotFound" not in type(error.__cause__).__name__:
                     raise
                 errors.append(error)
             else:
-                self._folder = folder
                 return trainer
         raise errors[0]
 
     def _open(self) -> Trainer:
+        workload = self._job.workload
         with lent_home():
-            function = _function_of(self._job.workload)
-            if own_loop.is_own_loop(function):
-                loop = own_loop.LoopTrainer(function, self._job.config, self._stop_rule)
-                if len(self._job.workload.folders) > 1:
-                    loop.find_files()
-                return loop
-            from sweeps.training.trainer import KerasTrainer
+            if workload.is_script:
+                return self._open_script()
+            try:
+                return self._open_function()
+            except NotAWorkloadError as refusal:
+                if not workload.or_script:
+                    raise
+                try:
+                    return self._open_script()
+                except NotAWorkloadError:
+                    raise refusal from None
 
-            return KerasTrainer(function, self._job.config, self._stop_rule)
+    def _open_function(self) -> Trainer:
+        function, config = _function_of(self._job.workload), self._job.config
+        if own_loop.is_own_loop(function):
+            loop = own_loop.LoopTrainer(function, config, self._stop_rule)
+            if len(self._job.workload.folders) > 1:
+                loop.find_files()
+            return loop
+        which_keras.adopt_for(function)
+        from sweeps.training.trainer import KerasTrainer
+
+        return KerasTrainer(function, config, self._stop_rule)
+
+    def _open_script(self) -> Trainer:
+        from sweeps.training.script.capture import FitCall, run_to_fit
+
+        workload, config, folder = self._job.workload, self._job.config, Path.cwd()
+        workload.extend_path()
+
+        def run() -> FitCall:
+            os.chdir(folder)
+            return run_to_fit(Path(workload.source), config.args, number=config.fit, seed=config.seed)
+
+        with _first_alone(workload.source):
+            call = run()
+        from sweeps.training.trainer import ScriptTrainer
+
+        return ScriptTrainer(call, run, config, self._stop_rule)
+
+
+@contextlib.contextmanager
+def _first_alone(source: str) -> Iterator[None]:
+    """Let one worker on a machine run a script before the others, so that they do not download into the same files."""
+    name = Path(tempfile.gettempdir(), f"stability-{os.getuid()}-{hashlib.sha256(source.encode()).hexdigest()[:16]}")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(FileLock(name.with_suffix(".lock")))
+        if name.exists():
+            stack.close()
+        yield
+        name.touch()
 
 
 def _function_of(workload: Workload) -> Callable[..., Any]:

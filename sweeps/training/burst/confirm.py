@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -18,6 +17,7 @@ from sweeps.training.burst.close_look import first_groups, looked_at
 from sweeps.training.burst.loop import step_loss
 from sweeps.training.burst.observer import Observer
 from sweeps.training.burst.probe import Yardstick
+from sweeps.training.compat import keras, raw
 from sweeps.training.model.built import Built
 from sweeps.training.model.clipping import NOTHING_MEASURED
 
@@ -57,7 +57,7 @@ def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None) -> Tr
     model, batch_size = built.model, burst.settings.batch_size
     observer = Observer(built, yardstick, reused=False)
     start = observer.measure()
-    first = [tf.identity(weight.value) for weight in model.trainable_weights]
+    first = [tf.identity(raw(weight)) for weight in model.trainable_weights]
     traces = []
     looks_closely = burst.rule > 1 and yardstick is not None and bool(yardstick.groups)
     before = np.empty(0)

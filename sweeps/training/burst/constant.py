@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 from scipy.optimize import minimize
 
 from stability.space import Floats
 from sweeps.training import internals
+from sweeps.training.compat import keras
 from sweeps.training.data import batches
 from sweeps.training.data.batches import Batch
 from sweeps.training.model.built import traced_flat

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from stability.space import Floats
 from sweeps.errors import InputError
 from sweeps.tasks import Mode
+from sweeps.training.compat import call_as_fit, keras
 from sweeps.training.data import batches
 from sweeps.training.data.batches import Batch, Run
 from sweeps.training.model.clipping import NOTHING_MEASURED, Clipper
@@ -36,6 +36,14 @@ def loss_in(logs: Any) -> Any:
 
 def step_loss(logs: Any) -> tf.Tensor:
     return tf.reduce_mean(tf.cast(loss_in(logs), tf.float32))
+
+
+def measured_step(model: keras.Model, step: Any, clipper: Clipper, batch: Batch) -> tuple[Any, tf.Tensor]:
+    """What a `train_step` returns, and its row of the record."""
+    clipper.measured.assign(NOTHING_MEASURED)
+    model.reset_metrics()  # Otherwise the loss that a step reports is a running mean.
+    logs = call_as_fit(step, batch)
+    return logs, tf.concat([step_loss(logs)[None], clipper.measured.read_value()], axis=0)
 
 
 def plan_of(run: Run, mode: Mode) -> list[tf.Tensor]:
@@ -84,11 +92,9 @@ class Loop:
         return self._steps[key]
 
     def _step(self, *tensors: tf.Tensor) -> tf.Tensor:
-        batch = batches.packed(tensors, like=self._spec)
-        self._clipper.measured.assign(NOTHING_MEASURED)
-        self._model.reset_metrics()  # otherwise the loss that a step reports is a running mean
-        loss = step_loss(self._model.train_step(batch))
-        return tf.concat([loss[None], self._clipper.measured.read_value()], axis=0)
+        return measured_step(
+            self._model, self._model.train_step, self._clipper, batches.packed(tensors, like=self._spec)
+        )[1]
 
     def function(self, run: Run, *, mode: Mode, clipped: bool) -> Any:
         """The loop for such a run. It takes the run's plan and its chunk, and returns a record and its last step."""

@@ -1,5 +1,6 @@
 """Choose the compile mode in which a worker's share of a sweep costs least, compiling included."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -44,10 +45,17 @@ def choose_mode(rig: Rig, workers: int) -> tuple[Mode, str]:
     if config.jit != "auto":
         _try_pinned(rig, config.jit)
         return config.jit, ""
+    if rig.why_plain:  # It keeps the user's own mode.
+        with contextlib.suppress(tf.errors.OpError):
+            if model.jit_compile:
+                _Trial(rig, "xla")
+                return "xla", ""
+        _Trial(rig, "graph")
+        return "graph", ""
 
     trial = _Trial(rig, "graph")
     unfit = rig.built.source.shapes_vary or rig.loop.uses_global_randomness
-    if unfit or not all(layer.supports_jit for layer in internals.all_layers(model)):
+    if unfit or not all(getattr(layer, "supports_jit", True) for layer in internals.all_layers(model)):
         return "graph", ""
     steps, shapes = math.ceil(config.bursts / workers) * config.steps, _shapes(rig)
     graph = trial.cost()
@@ -88,7 +96,7 @@ class _Trial:
         config, source, own = rig.config, rig.built.source, rig.own.batch_size
         size = own if source.fixed_batch_size else int(batch_sizes(config, own).nearest(own) or own)
         self._run = next(source.runs(size, config.steps, config.seed, pad=mode == "xla"))
-        self._tracing = _seconds(lambda: rig.loop.step(mode, clipped=False))
+        self._tracing = 0.0 if rig.why_plain else _seconds(lambda: rig.compiled_loop.step(mode, clipped=False))
         self._first, _ = self._train(TRIED_STEPS)
 
     def cost(self) -> Cost:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -16,6 +15,7 @@ from sweeps.training import internals
 from sweeps.training.burst.constant import data_loss
 from sweeps.training.burst.loop import CLIP_SIZE, LOSS, NORM
 from sweeps.training.burst.probe import Yardstick, split
+from sweeps.training.compat import accumulation_steps, is_float, keras, loss_scale, optimizer_variables, path_of, raw
 from sweeps.training.data import batches
 from sweeps.training.data.batches import Batch
 from sweeps.training.model.built import Built, is_stateful, traced_flat
@@ -43,7 +43,7 @@ class Observer:
         # What a forward pass may change: dropout seeds, layer statistics, and the state of a stateful RNN.
         statistics = [variable for layer in self._norms for variable in layer.non_trainable_variables]
         touched = (*seed_states(self._model), *carried_states(self._model), *plain_variables(self._model), *statistics)
-        self._touched = [variable if isinstance(variable, tf.Variable) else variable.value for variable in touched]
+        self._touched = [raw(variable) for variable in touched]
         self._declared_batch_size = built.source.own_batch_size if is_stateful(self._model) else None
         self._examples = [batches.leaves(batch) for batch in (yardstick.examples if yardstick else ())]
         self._passes: dict[int, list[list[tf.Tensor]]] = {}
@@ -118,18 +118,18 @@ class Observer:
                 penalty=penalty,
             )
         sizes = record[record[:, NORM] >= 0, CLIP_SIZE]
-        scale = getattr(self._model.optimizer, "dynamic_scale", None)
-        accumulated = internals.inner_optimizer(self._model).gradient_accumulation_steps or 1
+        scale = loss_scale(self._model.optimizer)
+        accumulated = accumulation_steps(internals.inner_optimizer(self._model))
         skipped = len(record) - len(sizes) * accumulated - (len(record) % accumulated if len(sizes) else 0)
         return Trace(
             losses=record[:, LOSS],
             gradient_norms=record[:, NORM],
             probe=probe,
             moved=float(moved),
-            non_finite_variable=None if finite.all() else self._variables[int(np.argmin(finite))].path,
-            most_moved_variable=self._trainable[int(most_moved)].path,
+            non_finite_variable=None if finite.all() else path_of(self._variables[int(np.argmin(finite))]),
+            most_moved_variable=path_of(self._trainable[int(most_moved)]),
             skipped_steps=0 if scale is None else max(skipped, 0),
-            loss_scale=None if scale is None else float(scale.numpy()),
+            loss_scale=scale,
             clip_size=float(np.median(sizes)) if len(sizes) else None,
             clipped_share=float(np.mean(sizes > clip)) if clip is not None and len(sizes) else None,
         )
@@ -144,7 +144,7 @@ class Observer:
     @cached_property
     def _variables(self) -> list[Any]:
         """Listed after training, because `fit` creates the optimizer's variables in its first step."""
-        return [v for v in (*self._model.weights, *self._model.optimizer.variables) if "float" in v.dtype]
+        return [v for v in (*self._model.weights, *optimizer_variables(self._model.optimizer)) if is_float(v)]
 
     @cached_property
     def _evaluate(self) -> Any:
@@ -170,10 +170,10 @@ class Observer:
         return tf.stack([loss, penalty, tf.sqrt(spread), tf.sqrt(size)])
 
     def _examine_variables(self, *first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        finite = tf.stack([tf.reduce_all(tf.math.is_finite(variable.value)) for variable in self._variables])
+        finite = tf.stack([tf.reduce_all(tf.math.is_finite(raw(variable))) for variable in self._variables])
         sizes = tf.stack([tf.cast(tf.norm(value), tf.float32) for value in first])
         changes = tf.stack(
-            [tf.cast(tf.norm(w.value - v), tf.float32) for w, v in zip(self._trainable, first, strict=True)]
+            [tf.cast(tf.norm(raw(w) - v), tf.float32) for w, v in zip(self._trainable, first, strict=True)]
         )
         moved = tf.norm(changes) / tf.maximum(tf.norm(sizes), 1e-12)
         return finite, moved, tf.argmax(tf.math.divide_no_nan(changes, sizes))
@@ -195,7 +195,7 @@ class Observer:
         at inference. So the averages start again from zero, and the missing share of them is divided out.
         """
         statistics = [
-            (variable.value, 1 - layer.momentum ** (count * len(passes)))
+            (raw(variable), 1 - layer.momentum ** (count * len(passes)))
             for layer, count in zip(self._norms, self._updates_per_pass, strict=True)
             for variable in (layer.moving_mean, layer.moving_variance)
             if count
@@ -213,5 +213,5 @@ class Observer:
         if self._model.run_eagerly:
             return [1] * len(self._norms)
         inside = {id(outer): inner for outer, inner in self._update.graph.captures}
-        handles = [inside.get(id(layer.moving_mean.value.handle)) for layer in self._norms]
+        handles = [inside.get(id(raw(layer.moving_mean).handle)) for layer in self._norms]
         return [0 if h is None else sum(op.type.startswith("Assign") for op in h.consumers()) for h in handles]

@@ -4,8 +4,8 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -13,6 +13,7 @@ from stability.space import Floats
 from sweeps.training import internals
 from sweeps.training.burst.constant import ConstantLoss, data_loss, fit_constant
 from sweeps.training.burst.loop import loss_in
+from sweeps.training.compat import call_as_fit, keras
 from sweeps.training.data import batches
 from sweeps.training.data.batches import Batch, Source
 from sweeps.training.model.built import Built, has_own_step, is_stateful, traced
@@ -96,5 +97,5 @@ def _step_uses_compute_loss(model: keras.Model, batch: Batch) -> bool:
     batch = batches.each(tf.constant, batch)
     outside = float(sum(data_loss(model, batch, internals.forward(model, batch[0], training=True), training=True)))
     model.reset_metrics()
-    inside = float(tf.reduce_mean(loss_in(traced(model, model.train_step)(batch))))
+    inside = float(tf.reduce_mean(loss_in(traced(model, partial(call_as_fit, model.train_step))(batch))))
     return math.isclose(inside, outside, rel_tol=SAME_LOSS)

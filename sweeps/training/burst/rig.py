@@ -20,9 +20,11 @@ from sweeps.training.burst.held_out import HeldOutData
 from sweeps.training.burst.loop import COLUMNS, LARGEST, LOSS, Loop
 from sweeps.training.burst.observer import Observer
 from sweeps.training.burst.one_call import OneCall
+from sweeps.training.burst.plain_loop import PlainLoop
 from sweeps.training.burst.probe import Yardstick, make_yardstick
+from sweeps.training.compat import KERAS_2, keras, path_of
 from sweeps.training.data.batches import Batch, Run, cut_at
-from sweeps.training.model.built import Build, build_workload
+from sweeps.training.model.built import Built
 from sweeps.training.model.clipping import Clipper, own_clipping
 from sweeps.training.model.initial import (
     Restart,
@@ -37,9 +39,8 @@ FALLBACK_RATE = 1e-3
 
 
 class Rig:
-    def __init__(self, build: Build, config: Config, stop_rule: StopRule | None = None) -> None:
-        self.build, self.config, self._stop_rule = build, config, stop_rule
-        self.built = build_workload(build, seed=config.seed)
+    def __init__(self, built: Built, config: Config, stop_rule: StopRule | None = None) -> None:
+        self.built, self.config, self._stop_rule = built, config, stop_rule
         model = self.built.model
         optimizer = internals.inner_optimizer(model)
 
@@ -62,7 +63,10 @@ class Rig:
             batch_size=self.built.source.own_batch_size,
             clip=own_clip if own_mode == self.clip_mode else None,
         )
-        self.loop = Loop(model, self.clipper, self.built.source.spec)
+        self.why_plain = _why_plain(model, config)
+        self.plain_loop = PlainLoop(model, self.clipper, built.source.spec)
+        self.compiled_loop = Loop(model, self.clipper, built.source.spec)
+        self.loop = self.plain_loop if self.why_plain else self.compiled_loop
 
     def start(self, settings: Settings, seed: int, steps: int) -> list[tf.Tensor]:
         """Put the model at the start of a run, and return its first trainable weights."""
@@ -85,7 +89,7 @@ class Rig:
 
     @cached_property
     def one_call(self) -> OneCall:
-        return OneCall(self.restart, self.binders, self.loop, self.observer)
+        return OneCall(self.restart, self.binders, self.compiled_loop, self.observer)
 
     def position(self, burst: Burst) -> int:
         return self.built.source.position(burst.settings.batch_size)
@@ -99,7 +103,13 @@ class Rig:
         if self.takes_one_call(mode) and not self._stop_rule:
             record, trace = self.one_call.train(next(runs), settings=settings, seed=seed, steps=steps)
         else:
-            record, trace = self._call_by_call(runs, burst)
+            record, trace = self._call_by_call(self.loop, runs, burst)
+        return self._completed(trace, record, burst)
+
+    def through_fit(self, burst: Burst) -> Trace:
+        """A run through Keras's own `fit`, on this same model."""
+        runs = self.built.source.runs(burst.settings.batch_size, burst.steps, burst.seed, pad=False)
+        record, trace = self._call_by_call(self.plain_loop, runs, burst)
         return self._completed(trace, record, burst)
 
     def compare(self, burst: Burst) -> tuple[Trace, tuple[float, ...]]:
@@ -126,7 +136,9 @@ class Rig:
     def takes_one_call(self, mode: Mode) -> bool:
         """Whether a burst is small enough that the calls around its loop would weigh."""
         observer = self.observer
-        self.loop.step(mode)  # shows whether `tf.random` is used
+        if self.why_plain:
+            return False
+        self.compiled_loop.step(mode)  # shows whether `tf.random` is used
         small = mode == "xla" and self.built.source.resident and observer.needs_one_pass
         return small and not self.loop.uses_global_randomness
 
@@ -136,16 +148,17 @@ class Rig:
             tf.random.set_seed(burst.seed)  # restarts `tf.random`, at the price of instantiating the graph again
         return self.start(burst.settings, burst.seed, burst.steps), self.observer.measure()
 
-    def _call_by_call(self, runs: Iterable[Run], burst: Burst) -> tuple[Floats, Trace]:
+    def _call_by_call(self, loop: Loop | PlainLoop, runs: Iterable[Run], burst: Burst) -> tuple[Floats, Trace]:
         settings, observer, first, start = burst.settings, self.observer, *self._begin(burst)
-        rule = self._stop_rule if burst.phase in (Phase.BRACKET, Phase.SEARCH) else None
-        asked, record = range(STOP_RULE_STEPS, burst.steps, STOP_RULE_STEPS) if rule else (), np.empty((0, COLUMNS))
-        for run, step in cut_at(runs, asked):
-            record = np.concatenate(
-                [record, self.loop.train([run], mode=burst.mode, clipped=settings.clip is not None)]
-            )
-            if not np.isfinite(record[-1]).all() or (rule and step in asked and rule(record[:, LOSS])):
-                break
+        train = partial(loop.train, mode=burst.mode, clipped=settings.clip is not None)
+        if self._stop_rule and burst.phase in (Phase.BRACKET, Phase.SEARCH):
+            record, asked = np.empty((0, COLUMNS)), range(STOP_RULE_STEPS, burst.steps, STOP_RULE_STEPS)
+            for run, step in cut_at(runs, asked):
+                record = np.concatenate([record, train([run])])
+                if not np.isfinite(record[-1]).all() or (step in asked and self._stop_rule(record[:, LOSS])):
+                    break
+        else:
+            record = train(runs)
         trace = observer.trace(record, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip)
         return record, trace
 
@@ -155,4 +168,13 @@ class Rig:
         if np.isfinite(record).all() or not len(leaders):
             return None
         weights = self.built.model.trainable_weights
-        return weights[int(leaders[-1])].path if self.clipper.gradients == len(weights) else None
+        return path_of(weights[int(leaders[-1])]) if self.clipper.gradients == len(weights) else None
+
+
+def _why_plain(model: keras.Model, config: Config) -> str:
+    """Why bursts go through `fit` and not through the compiled loop; empty if they do not."""
+    if KERAS_2:
+        return "this is Keras 2"
+    if missing := internals.missing_names(model):
+        return f"Keras {keras.__version__} lacks {', '.join(missing)}, which the faster loop needs"
+    return "the config says `trainer: plain`" if config.trainer == "plain" else ""

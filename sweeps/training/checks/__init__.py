@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import wraps
 from typing import Any
@@ -17,16 +17,18 @@ from sweeps.tasks import Diagnose
 from sweeps.training.checks.examination import Examination
 from sweeps.training.checks.graphs import plain_error
 from sweeps.training.data.streams import StreamSource
-from sweeps.training.model.built import Build, Built, build_workload
+from sweeps.training.model.built import Built
 
 # A second round that only looks for row numbers gets what is left of the budget, but no less than this share.
 SECOND_ROUND_SHARE = 0.5
 
 
-def diagnose_model(build: Build, swept: Built, config: Config, task: Diagnose) -> Diagnosis:
-    """Check a new build of the workload; `swept` is the worker's own, which must stay as it is."""
+def diagnose_model(
+    build: Callable[[], Built], swept: Built, config: Config, task: Diagnose, *, in_place: bool = False
+) -> Diagnosis:
+    """Check a new build of the workload. `swept` is the worker's own, which is checked `in_place` if builds are costly."""
     try:
-        return _diagnose(build, swept, config, task)
+        return _diagnose(build, swept, config, task, in_place)
     except Exception as error:
         if not task.opens_sweep:
             raise
@@ -41,23 +43,22 @@ def diagnose_model(build: Build, swept: Built, config: Config, task: Diagnose) -
         return Diagnosis(findings=(finding,), coverage="Nothing was checked to its end.")
 
 
-def _diagnose(build: Build, swept: Built, config: Config, task: Diagnose) -> Diagnosis:
-    def examine(task: Diagnose) -> Diagnosis:
-        built = build_workload(build, seed=config.seed, like=swept, with_optimizer=False)
-        return Examination(built, swept, config, task).run()
-
+def _diagnose(build: Callable[[], Built], swept: Built, config: Config, task: Diagnose, in_place: bool) -> Diagnosis:
     started = time.monotonic()
     with _reordering(act=True) as reordered:
-        diagnosis = examine(task)
+        diagnosis = Examination(swept if in_place else build(), swept, config, task).run()
     if not isinstance(swept.source, StreamSource) or not any(finding.rows for finding in diagnosis.findings):
         return diagnosis
     counting = "Rows are counted in the order in which the stream gave them."
-    if reordered:
+    if reordered or (in_place and swept.source.is_dataset):
         # A place in a shuffled or repeated stream is of no use to anyone, so the faults are sought again in the source.
         seconds = max(task.seconds - (time.monotonic() - started), SECOND_ROUND_SHARE * task.seconds)
-        with _reordering(act=False), contextlib.suppress(InputError):  # the stream may be empty without `repeat`
-            in_order = examine(replace(task, seconds=seconds))
-            if [(f.code, f.curable) for f in in_order.findings] == [(f.code, f.curable) for f in diagnosis.findings]:
+        with _reordering(act=False) as skipped, contextlib.suppress(InputError):
+            # It raises if the stream is empty without `repeat`.
+            in_order = Examination(build(), swept, config, replace(task, seconds=seconds)).run()
+            if skipped and [(f.code, f.curable) for f in in_order.findings] == [
+                (f.code, f.curable) for f in diagnosis.findings
+            ]:
                 diagnosis, counting = in_order, "Rows and steps are counted without `shuffle` and `repeat`."
     return replace(diagnosis, coverage=f"{diagnosis.coverage} {counting}")
 

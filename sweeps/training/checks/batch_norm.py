@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -10,6 +9,7 @@ from stability.diagnosis import Code, Finding, counted
 from sweeps.training import internals
 from sweeps.training.checks.control import Control
 from sweeps.training.checks.walk import Piece
+from sweeps.training.compat import keras, raw
 
 # A blank image has no variance at any size, so several rows are tried.
 TRIED_ROWS = 4
@@ -34,7 +34,7 @@ def starved_layers(control: Control) -> list[str]:
 
     def varies(tried: Piece) -> list[bool] | None:
         for layer in layers:
-            layer.moving_variance.assign(tf.zeros_like(layer.moving_variance.value))
+            layer.moving_variance.assign(tf.zeros_like(raw(layer.moving_variance)))
         # A failed step restores the variances, which then say nothing.
         if step.run(tried.batch, mode=control.plain_mode).failed:
             return None

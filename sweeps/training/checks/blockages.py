@@ -10,6 +10,7 @@ from sweeps.training.checks import graphs
 from sweeps.training.checks.control import Control
 from sweeps.training.checks.origin import SELECTS, Replay, replay_of
 from sweeps.training.checks.step import Traced
+from sweeps.training.compat import raw
 
 STEPS = {"Round", "Rint", "Floor", "Ceil", "Sign", "FloorDiv"}
 PYTHON = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
@@ -45,7 +46,7 @@ FLAT = Blockage(
 def _handles(traced: Traced, weights: Sequence[Any]) -> dict[int, Any]:
     """The placeholder of each weight that the step reads, by the weight's place."""
     captured = {id(outer): inner.op for outer, inner in traced.ops[0].graph.captures}
-    return {place: captured[key] for place, w in enumerate(weights) if (key := id(w.value.handle)) in captured}
+    return {place: captured[key] for place, w in enumerate(weights) if (key := id(raw(w).handle)) in captured}
 
 
 def used_weights(traced: Traced, weights: Sequence[Any]) -> set[int]:

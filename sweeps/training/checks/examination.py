@@ -80,7 +80,7 @@ class Examination:
             self._check_learning()
             self._compare()
         finally:
-            self._step.restore()
+            self._step.close()
         return Diagnosis(
             findings=tuple(sorted(self._findings, key=lambda finding: finding.curable)),
             coverage=" ".join(filter(None, self._coverage)),

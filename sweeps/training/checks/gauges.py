@@ -9,12 +9,12 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
-import keras
 import tensorflow as tf
 
 from sweeps.training import internals
 from sweeps.training.checks import graphs
 from sweeps.training.checks.graphs import Names
+from sweeps.training.compat import keras
 
 SPARSE_ENTROPY = "SparseSoftmaxCrossEntropyWithLogits"
 DENSE_ENTROPY = "SoftmaxCrossEntropyWithLogits"
@@ -78,7 +78,7 @@ class LossCall:
 
 
 def _is_keras(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("keras.")
+    return str(getattr(function, "__module__", "")).startswith(f"{keras.__name__}.")
 
 
 @contextlib.contextmanager

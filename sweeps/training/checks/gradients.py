@@ -12,6 +12,7 @@ from sweeps.training import internals
 from sweeps.training.checks import blockages
 from sweeps.training.checks.control import Control
 from sweeps.training.checks.loss_scale import working_scale
+from sweeps.training.compat import raw
 
 # Weights that have a gradient are moved by noise of this size, about ten steps of Adam, to wake what lies behind zeros.
 NUDGE = 0.01
@@ -73,11 +74,11 @@ class Flow:
 
 
 def _penalty_square(weight: Any) -> float:
-    if weight.regularizer is None:
+    if getattr(weight, "regularizer", None) is None:
         return 0.0
     with tf.GradientTape() as tape:
         penalty = tf.convert_to_tensor(weight.regularizer(weight))
-    gradient = tape.gradient(penalty, weight.value, unconnected_gradients="zero")
+    gradient = tape.gradient(penalty, raw(weight), unconnected_gradients="zero")
     return float(tf.reduce_sum(tf.square(tf.cast(gradient, tf.float32))))
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from sweeps.training import internals
+from sweeps.training.compat import keras, path_of
 from sweeps.training.data import batches
 from sweeps.training.data.batches import Batch
 
@@ -111,13 +111,15 @@ class Names:
     def __init__(self, model: keras.Model, first: keras.Model) -> None:
         layers = zip(internals.all_layers(model)[1:], internals.all_layers(first)[1:], strict=False)
         self._layers = {own.name: original.name for own, original in layers}
-        self._weights = {id(own): original.path for own, original in zip(model.weights, first.weights, strict=False)}
+        self._weights = {
+            id(own): path_of(original) for own, original in zip(model.weights, first.weights, strict=False)
+        }
 
     def layer(self, layer: Any) -> str:
         return str(self._layers.get(layer.name, layer.name))
 
     def weight(self, variable: Any) -> str:
-        return str(self._weights.get(id(variable), variable.path))
+        return str(self._weights.get(id(variable), path_of(variable)))
 
     def place_of(self, op: Any) -> str:
         """Where an operation lies, in words."""

@@ -51,7 +51,7 @@ def compare_modes(control: Control, *, steps: int, seconds: float) -> Comparison
     if other == "xla":
         usual = (control.passed or chosen)[0].piece
         chosen = [t for t in chosen if (len(t.piece), t.piece.shapes) == (len(usual), usual.shapes)]
-        supported = all(layer.supports_jit for layer in internals.all_layers(control.step.model))
+        supported = all(getattr(layer, "supports_jit", True) for layer in internals.all_layers(control.step.model))
         if not supported or control.step.run(usual.batch, mode=other).error:
             return Comparison(coverage="XLA cannot compile this model, so it was not compared with graph mode.")
     sides = MODE_NAMES[control.mode], MODE_NAMES[other]
@@ -108,7 +108,7 @@ def _chosen(control: Control, steps: int) -> list[Taken]:
 def _first_difference(
     step: Step, own: Iterable[Taken], mode: Mode, device: str | None, seconds: float
 ) -> tuple[int, tuple[Taken, Reading] | None]:
-    half = any("16" in layer.compute_dtype for layer in internals.all_layers(step.model))
+    half = any("16" in str(layer.compute_dtype) for layer in internals.all_layers(step.model))
     # Each mode and device draws other random numbers, so with any of them only finiteness can be compared.
     random = step.traced is None or graphs.draws_random_numbers(step.traced.ops[0].graph)
     tolerance = HALF_LOSS_TOLERANCE if half else LOSS_TOLERANCE

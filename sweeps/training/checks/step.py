@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +22,7 @@ from sweeps.training.burst.loop import step_loss
 from sweeps.training.checks import gauges, graphs, unreachable
 from sweeps.training.checks.gauges import Gauge, LossCall
 from sweeps.training.checks.graphs import Names
+from sweeps.training.compat import KERAS_2, call_as_fit, is_float, raw
 from sweeps.training.data import batches
 from sweeps.training.data.batches import Batch
 from sweeps.training.model.built import Built
@@ -71,13 +73,13 @@ class Step:
         self.statistics = [
             weight
             for weight in model.non_trainable_weights
-            if id(weight) not in frozen and "float" in weight.dtype and _is_finite(weight)
+            if id(weight) not in frozen and is_float(weight) and _is_finite(weight)
         ]
         drawn = random_weights(model, built.origins)
         self._drawn = [model.weights[index] for index in drawn]
         self._initializers = dict(zip(map(id, self._drawn), drawn.values(), strict=True))
         self._trainable, self._states = model.trainable_weights, seed_states(model)
-        self._saved = [(variable, tf.identity(variable.value)) for variable in model.variables]
+        self._saved = [(variable, tf.identity(raw(variable))) for variable in model.variables]
         self._squares = tf.Variable(tf.zeros(len(self._trainable) + 1))  # the last is for variables outside the model
         self._scale = tf.Variable(1.0)
         self._loss_scaled = internals.inner_optimizer(model) is not model.optimizer
@@ -88,15 +90,32 @@ class Step:
         self.latest: Traced  # of the last trace or eager step
         # The loss scale that training starts with, if there is one. A fixed one also holds in every step here.
         optimizer = model.optimizer
-        self.loss_scale: float | None = optimizer.initial_scale if self._loss_scaled else optimizer.loss_scale_factor
-        self._scales = LOSS_SCALES if self._loss_scaled else (self.loss_scale or 1.0,)
         self.scales_loss = False  # whether the step has called `scale_loss`
-        optimizer.apply = self._measure
-        if self.loss_scale:
-            optimizer.scale_loss = self._scale_loss
+        self._patches = contextlib.ExitStack()
+        if KERAS_2:  # It unscales gradients before the optimizer gets them, so their scale is not checked.
+            self.loss_scale: float | None = None
+            self._scales: tuple[float, ...] = LOSS_SCALES if self._loss_scaled else (1.0,)
+            self._stand_in(
+                optimizer,
+                apply_gradients=lambda pairs, *_, **__: self._measure(*zip(*pairs, strict=True), unscale=False),
+            )
+            if self._loss_scaled:
+                self._stand_in(optimizer, get_scaled_loss=self._scale_loss, get_unscaled_gradients=self._unscaled)
+            return
+        self.loss_scale = optimizer.initial_scale if self._loss_scaled else optimizer.loss_scale_factor
+        self._scales = LOSS_SCALES if self._loss_scaled else (self.loss_scale or 1.0,)
+        self._stand_in(optimizer, apply=self._measure, **({"scale_loss": self._scale_loss} if self.loss_scale else {}))
         if self._loss_scaled:
-            optimizer.dynamic_scale = self._scale
-            optimizer.inner_optimizer.apply = partial(self._measure, unscale=False)
+            self._stand_in(optimizer, dynamic_scale=self._scale)
+            self._stand_in(optimizer.inner_optimizer, apply=partial(self._measure, unscale=False))
+
+    def _stand_in(self, owner: Any, **attributes: Any) -> None:
+        self._patches.enter_context(mock.patch.dict(vars(owner), attributes))
+
+    def close(self) -> None:
+        """Leave the model and its optimizer as they were."""
+        self.restore()
+        self._patches.close()
 
     def fits(self, batch: Batch) -> bool:
         specs, arrays = batches.leaves(self.spec), batches.leaves(batch)
@@ -120,7 +139,7 @@ class Step:
     def restore(self) -> None:
         """Put every variable back. Frozen layers may be shared with the user's other models."""
         for variable, value in self._saved:
-            variable.value.assign(value)
+            raw(variable).assign(value)
 
     def scaled_by(self, scale: float) -> contextlib.AbstractContextManager[None]:
         return self.changed(self._drawn, lambda _, value: value * scale)
@@ -235,15 +254,15 @@ class Step:
             self._squares.assign(tf.zeros_like(self._squares))
             self.model.reset_metrics()
         parts, self._gradients = iter(leaves), {}
-        with gauges.loss_calls() as calls, unreachable.ctc_calls() as alignments:
-            logs = self.model.train_step(batches.each(lambda _: next(parts), self.spec))
+        with gauges.loss_calls() as calls, unreachable.ctc_calls() as alignments, _exact_softmax():
+            logs = call_as_fit(self.model.train_step, batches.each(lambda _: next(parts), self.spec))
         with tf.name_scope(graphs.OWN_SCOPE):
             loss = step_loss(logs)
-            results = [loss, self._squares.read_value(), *(weight.value.read_value() for weight in self.statistics)]
+            results = [loss, self._squares.read_value(), *(raw(weight).read_value() for weight in self.statistics)]
             ops = [] if tf.executing_eagerly() else loss.graph.get_operations()
             measured = gauges.of_losses(calls) | unreachable.gauges(alignments, calls, ops, loss)
             if ops:
-                handles = {id(weight.value.handle) for weight in self._drawn}
+                handles = {id(raw(weight).handle) for weight in self._drawn}
                 drawn = {inner.op for outer, inner in loss.graph.captures if id(outer) in handles}
                 measured |= gauges.of_graph(ops, [leaf.op for leaf in leaves], drawn, self.names)
             first, last = (len(batches.leaves(self.spec[:count])) for count in (1, 2))
@@ -264,11 +283,16 @@ class Step:
         self.scales_loss = True
         return loss * tf.cast(self._scale, loss.dtype)
 
+    def _unscaled(self, gradients: Sequence[Any]) -> list[Any]:
+        return [
+            None if one is None else tf.math.scalar_mul(tf.cast(1 / self._scale, one.dtype), one) for one in gradients
+        ]
+
     def _measure(
         self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None, *, unscale: bool = True
     ) -> None:
         """Stands in for the optimizer's `apply`."""
-        places = {id(own): index for index, weight in enumerate(self._trainable) for own in (weight, weight.value)}
+        places = {id(own): index for index, weight in enumerate(self._trainable) for own in (weight, raw(weight))}
         squares = [tf.constant(0.0)] * (len(self._trainable) + 1)
         with tf.name_scope(graphs.OWN_SCOPE):
             for gradient, variable in zip(grads, trainable_variables or self._trainable, strict=False):
@@ -281,5 +305,16 @@ class Step:
             self._squares.assign_add(tf.stack(squares) / (tf.square(self._scale) if unscale else 1.0))
 
 
+def _exact_softmax() -> contextlib.AbstractContextManager[Any]:
+    """On some processors a softmax over one unit is 1 only up to rounding, which would pass for a gradient."""
+    original = tf.nn.softmax
+
+    def softmax(logits: Any, axis: int | None = None, name: str | None = None) -> tf.Tensor:
+        shares = original(logits, axis, name)
+        return shares * 0 + 1 if axis in (None, -1) and shares.shape.rank and shares.shape[-1] == 1 else shares
+
+    return mock.patch.object(tf.nn, "softmax", softmax)
+
+
 def _is_finite(weight: Any) -> bool:
-    return bool(tf.reduce_all(tf.math.is_finite(weight.value)))
+    return bool(tf.reduce_all(tf.math.is_finite(raw(weight))))

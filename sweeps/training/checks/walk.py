@@ -8,15 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from stability.diagnosis import Code, Finding, counted, kept_rows, name_rows
 from sweeps.errors import InputError
 from sweeps.tasks import Mode
+from sweeps.training import internals
 from sweeps.training.checks.graphs import plain_error
 from sweeps.training.checks.step import Step
+from sweeps.training.compat import PyDataset, batch_count
 from sweeps.training.data import batches
 from sweeps.training.data.arrays import ArraySource
 from sweeps.training.data.batches import Batch
@@ -80,15 +81,6 @@ def array_epoch(source: ArraySource, batch_size: int, seed: int) -> Iterator[Pie
     return (Piece(source.take(rows), rows) for rows in source.order(batch_size, steps, seed))
 
 
-def before_batching(dataset: tf.data.Dataset) -> tf.data.Dataset | None:
-    """The dataset of single records that a batched one was made from. The one use of its private `_input_dataset`."""
-    while (earlier := getattr(dataset, "_input_dataset", None)) is not None:
-        if (kind := type(dataset).__name__.lower()).endswith("batchdataset"):
-            return None if "unbatch" in kind else earlier
-        dataset = earlier
-    return None
-
-
 class StreamWalk:
     """Reads one epoch of a stream in order. It ends at the first batch that cannot be read."""
 
@@ -110,7 +102,7 @@ class StreamWalk:
     @property
     def drops_last_batch(self) -> bool:
         specs = batches.leaves(getattr(self._data, "element_spec", None))
-        batched = isinstance(self._data, tf.data.Dataset) and before_batching(self._data) is not None
+        batched = isinstance(self._data, tf.data.Dataset) and internals.before_batching(self._data) is not None
         return batched and all(spec.shape.rank and spec.shape[0] for spec in specs)
 
     @property
@@ -118,19 +110,19 @@ class StreamWalk:
         """The rows of one epoch, if they were all read or the stream says how many there are."""
         if self.ended or not self.finite or self._error or not self.limit:
             return self.seen if self.ended else None
-        if isinstance(self._data, keras.utils.PyDataset):
+        if isinstance(self._data, PyDataset):
             with contextlib.suppress(Exception):  # a batch that cannot be read only leaves the count unknown
                 return int(self.limit - 1) * self._batch_size + batches.size(self._data[self.limit - 1])
             return None
         if self._unbatched:
             return int(self.limit)
-        records = before_batching(self._data)
+        records = internals.before_batching(self._data)
         count = 0 if records is None else int(records.cardinality())
         return count if math.ceil(count / self._batch_size) == self.limit else None
 
     def __iter__(self) -> Iterator[Piece]:
         # A PyDataset is left before its `on_epoch_end`, which may reorder the user's arrays.
-        py_dataset = isinstance(self._data, keras.utils.PyDataset)
+        py_dataset = isinstance(self._data, PyDataset)
         for count in itertools.count():
             if count == self.limit and (py_dataset or not self.finite):
                 self.ended = self.finite
@@ -199,8 +191,8 @@ class StreamWalk:
 
     def _length(self) -> float | None:
         """The number of elements; infinite for an endless stream, None where it does not say."""
-        if isinstance(self._data, keras.utils.PyDataset):
-            return math.inf if self._data.num_batches is None else int(self._data.num_batches)
+        if isinstance(self._data, PyDataset):
+            return math.inf if (count := batch_count(self._data)) is None else count
         if not isinstance(self._data, tf.data.Dataset):
             return None
         length = int(self._data.cardinality())
@@ -210,7 +202,7 @@ class StreamWalk:
         """The failing records, found by reading them one at a time."""
         if not isinstance(self._data, tf.data.Dataset):
             return []
-        if (records := self._data if self._unbatched else before_batching(self._data)) is None:
+        if (records := self._data if self._unbatched else internals.before_batching(self._data)) is None:
             return []
         iterator = iter(records.skip(self.seen))
         reach = self.seen + (self.limit or math.inf) * self._batch_size

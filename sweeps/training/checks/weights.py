@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from stability.diagnosis import Code, Finding, counted
 from sweeps.training import internals
 from sweeps.training.checks.graphs import Names
+from sweeps.training.compat import KERAS_2, is_float, keras, raw
 
 # A zero gradient, and a small one whose square is zero in float16.
 SMALL_GRADIENTS = (0.0, 1e-4)
@@ -18,12 +18,12 @@ def broken_weights(model: keras.Model, names: Names, *, steps_fail: bool) -> Ite
     """A frozen infinity may be a mask, so it counts only if it is a moving statistic or if steps fail."""
     broken = []
     for weight in model.weights:
-        if "float" not in weight.dtype or tf.reduce_all(tf.math.is_finite(weight.value)):
+        if not is_float(weight) or tf.reduce_all(tf.math.is_finite(raw(weight))):
             continue
-        if weight.trainable or steps_fail or "moving" in weight.name or tf.reduce_any(tf.math.is_nan(weight.value)):
+        if weight.trainable or steps_fail or "moving" in weight.name or tf.reduce_any(tf.math.is_nan(raw(weight))):
             broken.append(weight)
     if broken:
-        name, count = names.weight(broken[0]), int(tf.math.count_nonzero(~tf.math.is_finite(broken[0].value)))
+        name, count = names.weight(broken[0]), int(tf.math.count_nonzero(~tf.math.is_finite(raw(broken[0]))))
         others = f" and {counted(len(broken) - 1, 'other weight')}" if len(broken) > 1 else ""
         yield Finding(
             code=Code.NON_FINITE_WEIGHT,
@@ -44,8 +44,8 @@ def lost_optimizer_epsilon(model: keras.Model) -> Iterator[Finding]:
     if epsilon is None or not any(weight.dtype == "float16" for weight in model.trainable_weights):
         return
     copy = type(optimizer).from_config(optimizer.get_config() | {"learning_rate": 0.0})
-    variable = keras.Variable(np.ones(len(SMALL_GRADIENTS)), dtype="float16")
-    copy.apply([tf.constant(SMALL_GRADIENTS, tf.float16)], [variable])
+    variable = (tf.Variable if KERAS_2 else keras.Variable)(np.ones(len(SMALL_GRADIENTS), "float16"), dtype="float16")
+    copy.apply_gradients([(tf.constant(SMALL_GRADIENTS, tf.float16), variable)])
     if not np.isfinite(variable.numpy()).all():
         name = type(optimizer).__name__
         yield Finding(

@@ -135,6 +135,9 @@ class ArraySource:
             length=lambda rows: (window if len(rows[0]) == batch_size else short_batches) if pad else len(rows),
         )
 
+    def epoch_steps(self) -> int:
+        return math.ceil(self._rows / self.own_batch_size)
+
     def position(self, batch_size: int) -> int:
         return 0
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
-import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
 from sweeps.errors import InputError
+from sweeps.training.compat import keras
 
 # (x,), (x, y) or (x, y, sample_weight), each an array or a nest of arrays with examples along axis 0.
 Batch = tuple[Any, ...]
@@ -118,7 +118,7 @@ def trainable_dtype(array: Any) -> Any:
         return array
     if array.dtype.kind in "fO":
         with np.errstate(over="ignore"):
-            return np.asarray(array).astype(keras.config.floatx(), copy=False)
+            return np.asarray(array).astype(keras.backend.floatx(), copy=False)
     return array.astype(object) if array.dtype.kind in "US" else np.asarray(array)
 
 
@@ -141,7 +141,7 @@ def with_class_weights(batch: Batch, class_weight: Mapping[Any, float] | None) -
         raise InputError("`class_weight` needs one array of labels and no sample weights. Use `sample_weight` alone.")
     x, y = batch
     classes = np.round(y if y.ndim == 1 else y[..., 0] if y.shape[-1] == 1 else np.argmax(y, axis=-1))
-    weights = np.ones(classes.shape, dtype=keras.config.floatx())
+    weights = np.ones(classes.shape, dtype=keras.backend.floatx())
     for label, weight in class_weight.items():
         weights[classes == int(label)] = weight
     return x, y, weights

@@ -5,16 +5,18 @@ buffers fill once, and bursts spread over the whole stream. The position is reco
 """
 
 import contextlib
+import copy
 import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import keras
+import numpy as np
 import tensorflow as tf
 
 from sweeps.errors import InputError
 from sweeps.training import internals
+from sweeps.training.compat import PyDataset, batch_count, keras
 from sweeps.training.data import batches
 from sweeps.training.data.arrays import DEFAULT_BATCH_SIZE, WIDE_ROWS, sample_rows
 from sweeps.training.data.batches import Batch, Run
@@ -23,18 +25,41 @@ from sweeps.training.data.batches import Batch, Run
 READ_SIZE = 64
 # The sample is spread over this many times its own size, in case the stream is sorted, but over few batches.
 SAMPLE_REACH, MAX_SAMPLE_READS = 16, 1024
+MAX_COUNTED_STEPS = 2000
 # A stream that fails this often is not worth reading on.
 MAX_FAILED_READS = 100
 # A filter may empty many batches in a row, but after this many the stream is taken to hold nothing else.
 MAX_EMPTY_READS = 10_000
+# So much of a script's generator is kept. A finite one that is longer goes on with this part after its first pass.
+REPLAYED_BYTES = 2**30
 NO_ROWS = "The data yields only batches of no rows. Check its paths, filters and slices."
 FUNCTION_HINT = (
     "Return a function of the batch size as the data: `return model, lambda batch_size: make_data(batch_size)`"
 )
 
 
+class Replayed:
+    """A generator that cannot be made again. Each pass repeats the batches that are kept, then reads on."""
+
+    def __init__(self, generator: Iterator[Any]) -> None:
+        self._generator, self._room = generator, REPLAYED_BYTES
+        self._kept: list[Any] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        for index in itertools.count():
+            if index < len(self._kept):
+                yield self._kept[index]
+            elif (batch := next(self._generator, StopIteration)) is StopIteration:
+                return
+            else:
+                if self._room > 0:
+                    self._kept.append(copy.deepcopy(batch))  # A generator may fill the same arrays again.
+                    self._room -= sum(np.asarray(leaf).nbytes for leaf in batches.leaves(batch))
+                yield batch
+
+
 def is_stream(data: Any) -> bool:
-    return isinstance(data, tf.data.Dataset | keras.utils.PyDataset | Iterator)
+    return isinstance(data, tf.data.Dataset | PyDataset | Iterator | Replayed) or type(data).__name__ == "DataLoader"
 
 
 def is_batched(dataset: tf.data.Dataset, model: keras.Model) -> bool:
@@ -108,7 +133,7 @@ class Reader:
 
     def _start(self) -> Iterator[Any]:
         self._epochs += 1
-        if isinstance(self._data, keras.utils.PyDataset):
+        if isinstance(self._data, PyDataset):
             return self._py_dataset_epoch()
         if isinstance(self._data, Iterator) and self._epochs > 1:
             self._data = self._reopen()  # a generator runs once
@@ -119,11 +144,11 @@ class Reader:
         data = self._data
 
         def indices() -> Iterator[int]:
-            data.on_epoch_begin()
-            order = list(range(data.num_batches or 0))
+            getattr(data, "on_epoch_begin", lambda: None)()
+            order = list(range((count := batch_count(data)) or 0))
             if self._shuffle:
                 random.Random(self.order_seed + self._epochs).shuffle(order)
-            yield from itertools.count() if data.num_batches is None else order
+            yield from itertools.count() if count is None else order
             data.on_epoch_end()
 
         return map(data.__getitem__, indices())  # unlike a generator, this goes on after a batch that raises
@@ -198,10 +223,12 @@ class StreamSource:
         batch_size: int | None,
         shuffle: bool,
         class_weight: Mapping[Any, float] | None,
+        batched: bool = False,
     ) -> None:
+        """`batched` says that the elements are known to be batches, as they are when `fit` is given them."""
         self._data, self._reopen, self._shuffle, self._class_weight = data, reopen, shuffle, class_weight
-        self._by_size = not is_stream(data)
-        self.unbatched = isinstance(data, tf.data.Dataset) and not is_batched(data, model)
+        self._by_size, self.is_dataset = not is_stream(data), isinstance(data, tf.data.Dataset)
+        self.unbatched = isinstance(data, tf.data.Dataset) and not batched and not is_batched(data, model)
         self._readers: dict[int | None, Reader] = {}
         self._sample: list[Batch] = []
         self._wide: list[Batch] = []
@@ -281,6 +308,14 @@ class StreamSource:
             joined=batches.join,
             length=length,
         )
+
+    def epoch_steps(self) -> int:
+        """The batches in one of the user's epochs. A stream that does not say is counted, up to a limit."""
+        data, reader = self.in_order(self.own_batch_size)
+        known = batch_count(data) if isinstance(data, PyDataset) else None
+        if isinstance(data, tf.data.Dataset) and not self.unbatched and data.cardinality() > 0:
+            known = int(data.cardinality())
+        return known or sum(1 for _ in itertools.islice(iter(reader.read, None), MAX_COUNTED_STEPS))
 
     def position(self, batch_size: int) -> int:
         return self.reader(batch_size).position

@@ -2,30 +2,38 @@
 
 import contextlib
 import inspect
+import math
 import random
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from sweeps.errors import InputError
+from sweeps.errors import InputError, NotAWorkloadError
 from sweeps.project.workload import users_code
 from sweeps.training import internals
+from sweeps.training.compat import KERAS_2, OPTIMIZERS, PyDataset, keras
 from sweeps.training.data import batches
 from sweeps.training.data.arrays import ArraySource, whole_lists
 from sweeps.training.data.batches import Batch
-from sweeps.training.data.streams import StreamSource, is_stream
-from sweeps.training.model.initial import Origins, carried_states
+from sweeps.training.data.streams import Replayed, StreamSource, is_stream
+from sweeps.training.model import callbacks
+from sweeps.training.model.initial import carried_states
+from sweeps.training.model.origins import Origins
+from sweeps.training.model.rate_callbacks import adopt_rates
+from sweeps.training.script.capture import FitCall
 
 Build = Callable[[], Any]
 
-VALIDATION_KEYS = ("validation_data", "validation_split")
-FIT_KEYS = {"x", "y", "sample_weight", "class_weight", "batch_size", "shuffle", *VALIDATION_KEYS}
+FIT_KEYS = {"x", "y", "sample_weight", "class_weight", "batch_size", "shuffle", "validation_data", "validation_split"}
+FIT_KEYS |= {"callbacks", "epochs", "initial_epoch", "steps_per_epoch"}
 # These arguments of `fit` do not change what a step does.
-IGNORED_FIT_KEYS = {"epochs", "verbose", "steps_per_epoch", "validation_steps", "validation_batch_size"}
+IGNORED_FIT_KEYS = {"verbose", "validation_steps", "validation_batch_size", "validation_freq"}
+IGNORED_FIT_KEYS |= {"workers", "use_multiprocessing", "max_queue_size"}
+# The rate callbacks of a workload function that does not give `epochs` are read for this many.
+USUAL_EPOCHS = 100
 OWN_LOOP_HINT = "Sweep it as an own loop: a generator that yields each step's loss (docs/own-model.md, Own loops)."
 
 
@@ -37,40 +45,80 @@ class Built:
     source: ArraySource | StreamSource
     origins: Origins
     example: Batch  # a small batch, as tensors
-    randomness: frozenset[bytes]  # the global generators' states after `build`; they repeat if it seeds them
+    randomness: frozenset[bytes] = frozenset()  # the global generators' states after `build`, which it may seed
     validation: Any = None  # as `fit` takes it
+    epoch_steps: int = 0  # counted only for rate callbacks
+    rate_callbacks: tuple[str, ...] = ()  # the names of those that were read as the optimizer's rate
+    other_callbacks: tuple[str, ...] = ()  # and of those that are left out
 
 
 def build_workload(build: Build, *, seed: int, like: Built | None = None, with_optimizer: bool = True) -> Built:
     """Build under a seed. Given an earlier build, it checks that nothing is shared, and skips the data's survey."""
-    name = getattr(build, "__name__", "build")
-    origins = Origins()
-    with origins.recording():
+    name, origins = getattr(build, "__name__", "build"), Origins()
+    with origins.recording(keras):
         keras.utils.set_random_seed(seed)
         model, arguments = _call(build, name)
-        states = (random.getstate(), np.random.get_state(), tf.compat.v1.get_seed(0))
-        _check_model(model, like, name)
-        with users_code("Reading the data"):
-            source = source_of(arguments, model, reopen=lambda: _call(build, name)[1]["x"])
-            if isinstance(source, StreamSource):
-                source.like(like.source) if like and isinstance(like.source, StreamSource) else source.survey()
-            rows = None
-            if is_stateful(model):
-                rows = next((state.shape[0] for state in carried_states(model)), source.own_batch_size)
-                source.own_batch_size, source.fixed_batch_size = rows, True
-                source.spec = batches.each(lambda spec: tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype), source.spec)
-            first = like.example if like else batches.cut(source.sample()[0], slice(rows or 2))
-            example = batches.each(tf.constant, first)
-        with users_code("Calling the model on its data"):
-            create_weights(model, example)
-            if with_optimizer:
-                _create_optimizer_state(model, example)
+    states = frozenset(
+        repr(one).encode() for one in (random.getstate(), np.random.get_state(), tf.compat.v1.get_seed(0))
+    )
+    _check_model(model, like, f"`{name}`")
+    built = _prepared(model, arguments, origins, lambda: _call(build, name)[1]["x"], like, with_optimizer)
+    return replace(built, randomness=states)
+
+
+def build_from_call(call: FitCall, *, like: Built | None = None) -> Built:
+    """What a script passed to `fit`. Its generator cannot be made again, so what it yields is kept."""
+    x = call.arguments.get("x")
+    arguments = call.arguments | (
+        {"x": Replayed(x)} if isinstance(x, Iterator) and not isinstance(x, PyDataset) else {}
+    )
+    _check_model(call.model, None, "the script")
+    keras.mixed_precision.set_global_policy(call.policy)  # Each thread has its own, and layers may yet be made.
+    call.model.train_function = None
+    return _prepared(call.model, arguments, call.origins, None, like, with_optimizer=True)
+
+
+def _prepared(
+    model: keras.Model,
+    arguments: dict[str, Any],
+    origins: Origins,
+    reopen: Callable[[], Any] | None,
+    like: Built | None,
+    with_optimizer: bool,
+) -> Built:
+    arguments = _with_validation_split(arguments)
+    with users_code("Reading the data"):
+        source = source_of(arguments, model, reopen=reopen)
+        if isinstance(source, StreamSource):
+            source.like(like.source) if like and isinstance(like.source, StreamSource) else source.survey()
+        rows = None
+        if is_stateful(model):
+            rows = next((state.shape[0] for state in carried_states(model)), source.own_batch_size)
+            source.own_batch_size, source.fixed_batch_size = rows, True
+            source.spec = batches.each(lambda spec: tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype), source.spec)
+        first = like.example if like else batches.cut(source.sample()[0], slice(rows or 2))
+        example = batches.each(tf.constant, first)
+    with origins.recording(keras), users_code("Calling the model on its data"):
+        create_weights(model, example)
+        if with_optimizer:
+            _create_optimizer_state(model, example)
     if not model.trainable_weights:
         raise InputError("The model has no trainable weights. Unfreeze the layers that should learn.")
-    randomness = frozenset(repr(state).encode() for state in states)
-    validation = arguments.get("validation_data")
+    given = callbacks.listed(arguments.get("callbacks"))
+    if setting := list(filter(callbacks.sets_rate, given)):
+        first_epoch = arguments.get("initial_epoch") or 0
+        epochs = range(first_epoch, max(arguments.get("epochs", USUAL_EPOCHS), first_epoch + 1))
+        steps = arguments.get("steps_per_epoch") or (like.epoch_steps if like else source.epoch_steps())
+        adopt_rates(model, setting, epochs=epochs, steps=steps)
     return Built(
-        model=model, source=source, origins=origins, example=example, randomness=randomness, validation=validation
+        model=model,
+        source=source,
+        origins=origins,
+        example=example,
+        validation=arguments.get("validation_data"),
+        epoch_steps=steps if setting else 0,
+        rate_callbacks=tuple(type(one).__name__ for one in setting),
+        other_callbacks=tuple(type(one).__name__ for one in given if one not in setting),
     )
 
 
@@ -88,7 +136,7 @@ def create_weights(model: keras.Model, example: Batch) -> None:
         with contextlib.suppress(NotImplementedError, ValueError):
             internals.forward(model, example[0], training=False)
         if not all(layer.built for layer in internals.all_layers(model)[1:]):
-            tf.function(model.train_step, autograph=False).get_concrete_function(example)
+            tf.function(model.train_step, autograph=KERAS_2).get_concrete_function(example)
     else:
         internals.forward(model, example[0], training=False)
 
@@ -112,12 +160,16 @@ def traced_flat(model: keras.Model, function: Callable[[Any], Any], spec: Any) -
 
 
 def _create_optimizer_state(model: keras.Model, example: Batch) -> None:
+    if model.run_eagerly and KERAS_2:  # Its legacy optimizers have no `build`, so an update is traced and not run.
+        pairs = [(tf.zeros_like(weight), weight) for weight in model.trainable_weights]
+        tf.function(lambda: internals.inner_optimizer(model).apply_gradients(pairs)).get_concrete_function()
+        return
     if model.run_eagerly:
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
         return
-    if has_own_step(model):
-        tf.function(model.train_step, autograph=False).get_concrete_function(example)
+    if has_own_step(model) or KERAS_2:
+        tf.function(model.train_step, autograph=KERAS_2).get_concrete_function(example)
         return
 
     def build_optimizer() -> None:
@@ -133,13 +185,15 @@ def _call(build: Build, name: str) -> tuple[keras.Model, dict[str, Any]]:
     try:
         inspect.signature(build).bind()
     except TypeError as error:
-        raise InputError(f"`{name}` must work without arguments ({error}). Give its parameters defaults.") from None
+        raise NotAWorkloadError(
+            f"`{name}` must work without arguments ({error}). Give its parameters defaults."
+        ) from None
     with users_code(f"`{name}`"):
         returned = build()
     if not (isinstance(returned, tuple | list) and len(returned) in (2, 3) and isinstance(returned[0], keras.Model)):
         kinds = [type(item).__name__ for item in (returned if isinstance(returned, tuple | list) else [returned])]
-        raise InputError(
-            f"`{name}` must return (compiled Keras 3 model, data), such as `return model, (x, y)`; "
+        raise NotAWorkloadError(
+            f"`{name}` must return (compiled Keras model, data), such as `return model, (x, y)`; "
             f"it returned {', '.join(kinds)}."
         )
     model, data, *more = returned
@@ -157,7 +211,7 @@ def _call(build: Build, name: str) -> tuple[keras.Model, dict[str, Any]]:
             f"`{name}` returned {', '.join(unknown)} among the arguments of `fit`, and a sweep takes only "
             f"{', '.join(sorted(FIT_KEYS))}. Leave the others out; named inputs go in a tuple: `({{...}}, y)`."
         )
-    return model, _with_validation_split(arguments)
+    return model, arguments
 
 
 def _with_validation_split(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -174,28 +228,28 @@ def _with_validation_split(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_model(model: keras.Model, earlier: Built | None, name: str) -> None:
-    if keras.config.backend() != "tensorflow":
+    if keras.backend.backend() != "tensorflow":
         raise InputError(
-            f"Keras runs on {keras.config.backend()} here. Set KERAS_BACKEND=tensorflow. Or: {OWN_LOOP_HINT}"
+            f"Keras runs on {keras.backend.backend()} here. Set KERAS_BACKEND=tensorflow. Or: {OWN_LOOP_HINT}"
         )
     if model.distribute_strategy is not tf.distribute.get_strategy() or tf.distribute.has_strategy():
         raise InputError(f"The model is under `tf.distribute`, and a burst runs on one device. {OWN_LOOP_HINT}")
     held = [item for layer in internals.all_layers(model) for value in vars(layer).values() for item in _items(value)]
-    optimizers = {id(item) for item in held if isinstance(item, keras.optimizers.Optimizer)}
+    optimizers = {id(item) for item in held if isinstance(item, OPTIMIZERS)}
     own = {id(item) for value in vars(model).values() for item in _items(value)} & optimizers
-    several = isinstance(getattr(model, "optimizer", None), keras.optimizers.MultiOptimizer)
+    several = isinstance(getattr(model, "optimizer", None), getattr(keras.optimizers, "MultiOptimizer", ()))
     if several or len(optimizers if has_own_step(model) else own) > 1:
         raise InputError(
             f"The model has several optimizers, so `learning_rate` could mean any of theirs. {OWN_LOOP_HINT}"
         )
-    if not model.compiled or model.optimizer is None:
-        raise InputError(f"The model is not compiled. Call `model.compile(optimizer, loss)` in `{name}`.")
+    if not getattr(model, "compiled", True) or model.optimizer is None:
+        raise InputError(f"The model is not compiled. Call `model.compile(optimizer, loss)` in {name}.")
     if earlier is not None:
         before = {id(item) for item in (*earlier.model.trainable_weights, internals.inner_optimizer(earlier.model))}
         if any(id(item) in before for item in (*model.trainable_weights, internals.inner_optimizer(model))):
             raise InputError(
-                f"Two calls of `{name}` share trainable weights or an optimizer, so runs would not start afresh. "
-                f"Create the model and its optimizer inside `{name}`."
+                f"Two calls of {name} share trainable weights or an optimizer, so runs would not start afresh. "
+                f"Create the model and its optimizer inside {name}."
             )
 
 
@@ -206,8 +260,9 @@ def _items(value: Any) -> list[Any]:
 
 
 def source_of(
-    arguments: dict[str, Any], model: keras.Model, *, reopen: Callable[[], Any]
+    arguments: dict[str, Any], model: keras.Model, *, reopen: Callable[[], Any] | None
 ) -> ArraySource | StreamSource:
+    """Without `reopen`, the arguments are those of a real call of `fit`."""
     x, y, weights = (arguments.get(key) for key in ("x", "y", "sample_weight"))
     options = {
         "batch_size": arguments.get("batch_size"),
@@ -217,8 +272,11 @@ def source_of(
     if is_stream(x) or callable(x):
         if y is not None or weights is not None:
             raise InputError("A dataset holds its own targets. Return it alone, as `return model, dataset`.")
-        return StreamSource(x, model, reopen=reopen, **options)  # type: ignore[arg-type]
+        return StreamSource(x, model, reopen=reopen or (lambda: x), batched=not reopen, **options)  # type: ignore[arg-type]
     if x is None or isinstance(x, str | int | float):
         raise InputError(f"The data is {x!r}. Return what `fit` takes: `(x, y)`, a `tf.data.Dataset` or a `PyDataset`.")
     data = (x, y, weights) if weights is not None else (x, y) if y is not None else (x,)
-    return ArraySource(data, **options)  # type: ignore[arg-type]
+    source = ArraySource(data, **options)  # type: ignore[arg-type]
+    if not options["batch_size"] and (steps := arguments.get("steps_per_epoch")):  # `fit` then derives the size
+        source.own_batch_size = math.ceil((source.rows or 1) / steps)
+    return source

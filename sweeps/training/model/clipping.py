@@ -29,8 +29,9 @@ def own_clipping(optimizer: Any) -> tuple[ClipMode, float | None]:
 
 def set_clipping(optimizer: Any, mode: ClipMode, threshold: float | None) -> None:
     """Set Keras's own clipping. It takes effect only if the step is traced afterwards."""
-    for other, attribute in CLIP_ATTRIBUTES.items():
-        setattr(optimizer, attribute, threshold if other == mode else None)
+    for attribute in CLIP_ATTRIBUTES.values():  # A legacy optimizer refuses to hold two at any moment.
+        setattr(optimizer, attribute, None)
+    setattr(optimizer, CLIP_ATTRIBUTES[mode], threshold)
 
 
 def _values(gradient: Any) -> tf.Tensor:
@@ -55,7 +56,9 @@ class Clipper:
         self._on_cpu = not tf.config.get_visible_devices("GPU")
         self._mode = mode
         self._one = tf.Variable(1.0)
-        set_clipping(optimizer, mode, None)
+        self.acts = internals.can_clip(optimizer)  # If not, it only measures, and Keras clips as the user set it.
+        if self.acts:
+            set_clipping(optimizer, mode, None)
         internals.before_clipping(optimizer, self._clip)
 
     def _clip(self, gradients: list[Any]) -> list[Any]:
@@ -81,6 +84,8 @@ class Clipper:
         backwards = tf.stack(squares[::-1])
         largest = len(squares) - 1 - tf.argmax(tf.where(tf.math.is_nan(backwards), float("inf"), backwards))
         self.measured.assign(tf.stack([norm, size, tf.cast(largest, tf.float32)]))
+        if not self.acts:
+            return gradients
         return [
             tf.IndexedSlices(values, g.indices, g.dense_shape) if isinstance(g, tf.IndexedSlices) else values
             for g, values in zip(gradients, clipped, strict=True)

@@ -1,79 +1,40 @@
 """Tell freshly drawn weights from constant and loaded ones, and draw them again for each seed.
 
-A loaded weight still names its initializer, and a `build` may fix its own seed. So each weight is watched
-from its creation: it is fresh if it still holds what its initializer gave it.
+A weight is fresh if it still holds what its initializer gave it.
 """
 
-import contextlib
 import copy
 import fnmatch
-import hashlib
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, wraps
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
-from unittest import mock
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from sweeps.errors import InputError
 from sweeps.tasks import ScaledWeight
 from sweeps.training import internals
+from sweeps.training.compat import KERAS_2, is_float, keras, optimizer_variables, path_of, raw
+from sweeps.training.model.origins import Origin, Origins, fingerprint
 
 
-def fingerprint(values: Any) -> bytes:
-    return hashlib.blake2b(np.asarray(values).tobytes(), digest_size=16).digest()
-
-
-class Origins:
-    """The initializer and first values of each weight that was created while recording."""
-
-    def __init__(self) -> None:
-        self._created: dict[int, tuple[Any, Any, bytes | None]] = {}
-
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        original = keras.layers.Layer.add_weight
-
-        @wraps(original)
-        def add_weight(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            given = args[1] if len(args) > 1 else kwargs.get("initializer")
-            initializer = None if given is None else keras.initializers.get(given)
-            if initializer is not None:
-                args, kwargs = (
-                    ((args[0], initializer, *args[2:]), kwargs)
-                    if len(args) > 1
-                    else (args, kwargs | {"initializer": initializer})
-                )
-            weight = original(layer, *args, **kwargs)
-            # While a step is traced the value comes later, but an initializer with a fixed seed can say it again.
-            repeats = _is_seedable(initializer) and isinstance(getattr(initializer, "seed", None), int)
-            with tf.init_scope():
-                first = None if repeats else fingerprint(weight.numpy())
-            self._created[id(weight)] = (weight, initializer, first)
-            return weight
-
-        with mock.patch.object(keras.layers.Layer, "add_weight", add_weight):
-            yield
-
-    def random_initializer(self, weight: Any) -> Any | None:
-        """The initializer of a trainable weight that still holds a random draw; None for any other."""
-        if id(weight) not in self._created or not weight.trainable or "float" not in weight.dtype:
-            return None
-        _, initializer, first = self._created[id(weight)]
-        if initializer is None:
-            initializer = keras.initializers.GlorotUniform()  # what `add_weight` uses by default
-        if fingerprint(weight.numpy()) != (first or fingerprint(initializer(weight.shape, dtype=weight.dtype))):
-            return None
-        if _is_builtin(initializer):
-            return initializer if _is_seedable(initializer) else None
-        return None if np.array_equal(draw(initializer, weight, 1), draw(initializer, weight, 2)) else initializer
+def _random_initializer(weight: Any, origin: Origin | None) -> Any | None:
+    """The initializer of a weight that still holds a random draw; None for any other."""
+    if origin is None or not is_float(weight):
+        return None
+    initializer = origin.initializer or keras.initializers.GlorotUniform()  # what `add_weight` uses by default
+    if fingerprint(weight.numpy()) != (origin.first or fingerprint(initializer(weight.shape, dtype=weight.dtype))):
+        return None
+    if _is_builtin(initializer):
+        return initializer if _is_seedable(initializer) else None
+    return None if np.array_equal(draw(initializer, weight, 1), draw(initializer, weight, 2)) else initializer
 
 
 def _is_builtin(initializer: Any) -> bool:
-    return isinstance(initializer, keras.Initializer) and type(initializer).__module__.startswith("keras.")
+    own = type(initializer).__module__.startswith(f"{keras.__name__}.")
+    return own and isinstance(initializer, keras.initializers.Initializer)
 
 
 def _is_seedable(initializer: Any) -> bool:
@@ -81,6 +42,8 @@ def _is_seedable(initializer: Any) -> bool:
 
 
 def _seeded(initializer: Any, seed: Any) -> Any:
+    if KERAS_2 and _is_seedable(initializer):  # It reads its seed only when it is made.
+        return type(initializer).from_config(initializer.get_config() | {"seed": seed})
     if hasattr(initializer, "seed"):
         initializer = copy.copy(initializer)
         initializer.seed = seed
@@ -100,9 +63,15 @@ def draw(initializer: Any, weight: Any, seed: int) -> Any:
         np.random.set_state(states[1])
 
 
+def _trainable(model: keras.Model) -> dict[int, Any]:
+    """By place in `model.weights`. In Keras 2 the weights of a frozen layer still call themselves trainable."""
+    trained = set(map(id, model.trainable_weights))
+    return {index: weight for index, weight in enumerate(model.weights) if id(weight) in trained}
+
+
 def random_weights(model: keras.Model, origins: Origins) -> dict[int, Any]:
     """The initializers of the model's freshly drawn, trainable weights, by place in `model.weights`."""
-    found = {index: origins.random_initializer(weight) for index, weight in enumerate(model.weights)}
+    found = {i: _random_initializer(weight, origins.get(id(weight))) for i, weight in _trainable(model).items()}
     return {index: initializer for index, initializer in found.items() if initializer is not None}
 
 
@@ -112,18 +81,16 @@ def select_scaled(model: keras.Model, drawn: Sequence[int], patterns: Sequence[s
     chosen = set(drawn) if patterns is None else set()
     for pattern in patterns or ():
         forms = (pattern, f"*/{pattern}", f"{pattern}/*", f"*/{pattern}/*")
-        matches = {
-            i for i, w in enumerate(weights) if w.trainable and any(fnmatch.fnmatchcase(w.path, f) for f in forms)
-        }
+        matches = {i for i, w in _trainable(model).items() if any(fnmatch.fnmatchcase(path_of(w), f) for f in forms)}
         if not matches:
-            paths = [weight.path for weight in model.trainable_weights]
+            paths = [path_of(weight) for weight in model.trainable_weights]
             raise InputError(
                 f"init_weights: `{pattern}` matches no trainable weight. Choose among {', '.join(paths[-12:])}."
             )
         # Naming a layer means its drawn weights, or its kernels if it was loaded: not its bias or norm scale.
         kernels = {index for index in matches if len(weights[index].shape) > 1}
         chosen |= (matches & set(drawn)) | kernels or matches
-    return tuple(ScaledWeight(index=i, path=weights[i].path, shape=tuple(weights[i].shape)) for i in sorted(chosen))
+    return tuple(ScaledWeight(index=i, path=path_of(weights[i]), shape=tuple(weights[i].shape)) for i in sorted(chosen))
 
 
 def mirrors(model: keras.Model, weight: Any) -> list[Any]:
@@ -131,8 +98,8 @@ def mirrors(model: keras.Model, weight: Any) -> list[Any]:
     values = weight.numpy()
     alike = (
         slot
-        for slot in model.optimizer.variables
-        if slot.shape == weight.shape and weight.path.replace("/", "_") in slot.path
+        for slot in optimizer_variables(model.optimizer)
+        if slot.shape == weight.shape and path_of(weight).replace("/", "_") in path_of(slot)
     )
     return [slot for slot in alike if values.any() and np.array_equal(slot.numpy(), values)]
 
@@ -152,12 +119,16 @@ def draws(model: keras.Model, drawn: Iterable[int]) -> set[bytes]:
 def carried_states(model: keras.Model) -> list[Any]:
     """What stateful RNNs carry from batch to batch. Keras does not list it among a model's variables."""
     stateful = (layer for layer in internals.all_layers(model) if getattr(layer, "stateful", False))
-    return [state for layer in stateful for state in keras.tree.flatten(getattr(layer, "states", None) or [])]
+    return [state for layer in stateful for state in tf.nest.flatten(getattr(layer, "states", None) or [])]
 
 
 def plain_variables(model: keras.Model) -> list[Any]:
     """The `tf.Variable`s that layers hold, such as a step counter. Keras does not list these either."""
-    return [v for layer in internals.all_layers(model) for v in vars(layer).values() if isinstance(v, tf.Variable)]
+    held, weights = (
+        (v for layer in internals.all_layers(model) for v in vars(layer).values()),
+        set(map(id, model.weights)),
+    )
+    return [v for v in held if isinstance(v, tf.Variable) and id(v) not in weights]
 
 
 def redraw(model: keras.Model, initializers: dict[int, Any], seed: int) -> None:
@@ -194,19 +165,29 @@ class Restart:
         self._scaled = {weight.index for weight in scaled}
         self._mirrors = {index: mirrors(model, self._weights[index]) for index in {*initializers, *self._scaled}}
         self._states = seed_states(model)
-        self._generator = keras.random.SeedGenerator(0)
-        variables = (*self._weights, *carried_states(model), *plain_variables(model), *model.optimizer.variables)
-        reset = (v for v in variables if not any(getattr(v, "value", None) is one for one in kept))
+        self._generator = None if KERAS_2 else keras.random.SeedGenerator(0)
+        variables = (
+            *self._weights,
+            *carried_states(model),
+            *plain_variables(model),
+            *optimizer_variables(model.optimizer),
+        )
+        reset = (v for v in variables if not any(raw(v) is one for one in kept))
         self._saved = {id(variable): (variable, tf.identity(variable)) for variable in reset}
-        self._own = [index for index, initializer in initializers.items() if not _is_seedable(initializer)]
+        self._own = [index for index, initializer in initializers.items() if KERAS_2 or not _is_seedable(initializer)]
 
     def __call__(self, seed: int) -> list[tf.Tensor]:
         """Returns the trainable weights' first values."""
         first: list[tf.Tensor] = self.function(tf.constant(seed, tf.int64), *self.own_draws(seed))
         return first
 
+    def restore(self) -> None:
+        """Put back the very values that the model came with."""
+        for variable, value in self._saved.values():
+            variable.assign(value)
+
     def own_draws(self, seed: int) -> list[tf.Tensor]:
-        """The draws of the user's own initializers, which cannot be traced."""
+        """The draws of Keras 2's initializers and the user's own, which cannot be traced."""
         return [draw(self._initializers[index], self._weights[index], (seed + index) % 2**31) for index in self._own]
 
     @cached_property
@@ -218,7 +199,7 @@ class Restart:
 
     def _assign_all(self, seed: tf.Tensor, *drawn: tf.Tensor) -> list[tf.Tensor]:
         own = dict(zip(self._own, drawn, strict=True))
-        for number, state in enumerate([self._generator.state, *self._states]):
+        for number, state in enumerate([self._generator.state, *self._states] if self._generator else []):
             state.assign(tf.cast(tf.stack([(seed * 1009 + number) % (2**31 - 2), 0]), state.dtype))
         values = {key: saved for key, (_, saved) in self._saved.items()}
         for index, slots in self._mirrors.items():

@@ -6,9 +6,9 @@ import logging
 import re
 from typing import Any
 
-import keras
 import numpy as np
 
+from sweeps.training.compat import keras
 from sweeps.training.schedule import Peak, ScaledSchedule, find_peak, rates_from, spread_steps
 
 # The arguments that hold rates in Keras's schedules, and in most others.

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 
 from sweeps.errors import InputError
+from sweeps.training.compat import keras
 
 # The names that an .npz may give its arrays. `x_train` is how Keras's own data sets are saved.
 ARRAY_NAMES = {"x": ("x", "x_train"), "y": ("y", "y_train"), "sample_weight": ("sample_weight",)}

@@ -1,0 +1,190 @@
+"""Run a script up to its call of `fit`, and take that call's arguments.
+
+The script runs in a thread of its own, which then waits in `fit` for good. So nothing after the call runs, not even a
+`finally` block that saves the model, and the files and folders that it holds open stay so.
+"""
+
+import inspect
+import os
+import queue
+import random
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from stability.diagnosis import counted
+from sweeps.errors import InputError, NotAWorkloadError
+from sweeps.project import script
+from sweeps.project.workload import is_users_file
+from sweeps.training import which_keras
+from sweeps.training.model import callbacks
+from sweeps.training.model.origins import Origins
+from sweeps.training.script.stand_ins import Refused, StandIns
+
+# Besides those that set the rate, an earlier `fit` keeps the callbacks that decide which weights it ends with.
+KEPT_CALLBACKS = ("EarlyStopping", "ReduceLROnPlateau", "TerminateOnNaN", "ModelCheckpoint", "SwapEMAWeights")
+OWN_LOOP = (
+    "trains in a loop of its own, and not with `fit`. Wrap that loop in a generator that yields each step's loss, "
+    "and sweep `file.py:function` (docs/own-model.md, Own loops)."
+)
+LISTED_FILES = 5
+
+Frame = traceback.FrameSummary
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitCall:
+    model: Any
+    arguments: dict[str, Any]  # by name, with `epochs` filled in
+    origins: Origins
+    policy: str  # the global mixed-precision policy
+    model_name: str  # the variable that holds the model
+    fit_line: Frame | None
+    optimizer_line: Frame | None  # where the optimizer was made, or named to `compile`
+    files: tuple[str, ...]  # the user's files and cells that led there
+    notes: tuple[str, ...]
+
+
+def run_to_fit(path: Path, args: Sequence[str], *, number: int, seed: int) -> FitCall:
+    """The script's `number`th call of `fit`. Earlier ones train as they are written."""
+    sources = script.read_sources(path)
+    with script.as_main(path, args) as main, StandIns() as stand_ins:
+        watch = _Watch(stand_ins, sources, number, seed)
+        threading.Thread(target=watch.run, args=(main,), name="script", daemon=True).start()
+        ending = watch.endings.get()
+    if isinstance(ending, FitCall):
+        which_keras.adopt(ending.model)
+        return ending
+    raise _explained(path.name, ending, watch.calls, number) from ending
+
+
+class _Watch:
+    def __init__(self, stand_ins: StandIns, sources: Sequence[script.Source], number: int, seed: int) -> None:
+        self.endings: queue.SimpleQueue[FitCall | BaseException | None] = queue.SimpleQueue()
+        self.calls = 0
+        self._stand_ins, self._sources, self._number, self._seed = stand_ins, sources, number, seed
+        self._origins, self._fitting, self._seeded = Origins(), False, False
+        self._optimizers: dict[int, tuple[Any, Frame | None]] = {}
+
+    def run(self, main: Any) -> None:
+        try:
+            _seed_python(self._seed)
+            for name in which_keras.MODULES:
+                self._stand_ins.on_import(name, self._watch)
+            script.execute(self._sources, main)
+            self.endings.put(None)
+        except BaseException as error:
+            self.endings.put(error)
+
+    def _watch(self, keras: Any) -> None:
+        if not self._seeded:  # Only once, so that a later import does not undo the script's own seed.
+            self._seeded = True
+            states = random.getstate(), np.random.get_state()
+            keras.utils.set_random_seed(self._seed)
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+        wrap = self._stand_ins.wrap
+        self._stand_ins.enter_context(self._origins.recording(keras))
+        self._stand_ins.save_privately(keras)
+        wrap(keras.Model, "fit", partial(self._fit, keras))
+        wrap(keras.Model, "train_on_batch", self._update)
+        kinds = [keras.optimizers.Optimizer, *([] if hasattr(keras, "ops") else [keras.optimizers.legacy.Optimizer])]
+        for kind in kinds:
+            wrap(kind, "__init__", self._made_optimizer)
+            wrap(kind, "apply" if hasattr(kind, "apply") else "apply_gradients", self._update)
+
+    def _made_optimizer(self, original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self._optimizers[id(optimizer)] = optimizer, next(reversed(_users_frames(traceback.extract_stack())), None)
+        original(optimizer, *args, **kwargs)
+
+    def _update(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._fitting:
+            raise Refused(OWN_LOOP)
+        return original(*args, **kwargs)
+
+    def _fit(self, keras: Any, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(original).bind(model, *args, **kwargs)
+        _, *given = bound.arguments.items()
+        arguments = {"epochs": 1} | dict(given)
+        self.calls += 1
+        if self.calls == self._number:
+            self._hand_over(keras, model, arguments)
+        listed = callbacks.listed(arguments.get("callbacks"))
+        kept = [one for one in listed if callbacks.is_a(one, *KEPT_CALLBACKS) or callbacks.sets_rate(one)]
+        for checkpoint in (one for one in kept if callbacks.is_a(one, "ModelCheckpoint")):
+            checkpoint.filepath = self._stand_ins.to_write(checkpoint.filepath)
+        self._fitting = True
+        try:
+            return inspect.unwrap(original)(model, **arguments | {"callbacks": kept, "verbose": 0})
+        finally:
+            self._fitting = False
+
+    def _hand_over(self, keras: Any, model: Any, arguments: dict[str, Any]) -> NoReturn:
+        frames = [frame for frame, _ in traceback.walk_stack(None) if is_users_file(frame.f_code.co_filename)]
+        held = {**frames[0].f_globals, **frames[0].f_locals} if frames else {}
+        lines = _users_frames(traceback.extract_stack())
+        optimizer = getattr(model, "optimizer", None)
+        _, made = self._optimizers.get(id(getattr(optimizer, "inner_optimizer", optimizer)), (None, None))
+        files = [*(one.name for one in self._sources), *(line.filename for line in (*lines, made) if line)]
+        call = FitCall(
+            model=model,
+            arguments=arguments,
+            origins=self._origins,
+            policy=keras.mixed_precision.global_policy().name,
+            model_name=next((name for name, value in held.items() if value is model), "model"),
+            fit_line=lines[-1] if lines else None,
+            optimizer_line=made,
+            files=tuple(dict.fromkeys(files)),
+            notes=tuple(self._notes()),
+        )
+        self.endings.put(call)
+        while True:
+            threading.Event().wait()
+
+    def _notes(self) -> Iterator[str]:
+        yield from self._stand_ins.notes
+        if self._number > 1:
+            yield f"This is about call {self._number} of `fit`. What earlier calls learned counts as loaded weights."
+        if any(source.has_magic for source in self._sources):
+            yield "The notebook's shell commands and magics were not run."
+        if kept := [os.path.relpath(path) for path in self._stand_ins.kept]:
+            more = f" and {len(kept) - LISTED_FILES} more" * (len(kept) > LISTED_FILES)
+            yield f"Before `fit` the script would change {', '.join(kept[:LISTED_FILES])}{more}. Yours were left as they are."
+
+
+def _seed_python(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def _users_frames(frames: Sequence[Frame]) -> list[Frame]:
+    return [frame for frame in frames if is_users_file(frame.filename)]
+
+
+def _explained(name: str, ending: BaseException | None, calls: int, number: int) -> InputError:
+    """Why a script did not reach its `fit`, with its own traceback and the way forward."""
+    frames = _users_frames(traceback.extract_tb(ending.__traceback__)) if ending else []
+    where = "".join(["\nTraceback (most recent call last):\n", *traceback.format_list(frames)]).rstrip() * bool(frames)
+    if isinstance(ending, Refused):
+        return InputError(f"{name} {ending}{where}")
+    if isinstance(ending, SystemExit) and ending.code:
+        status = f"status {ending.code}" if isinstance(ending.code, int) else f"status 1 ({ending.code})"
+        return InputError(
+            f"{name} exited with {status} before it called `fit`.{where}\n"
+            f"If it needs arguments, give them after `--`, as in `stability sweep {name} -- --epochs 3`."
+        )
+    if ending and not isinstance(ending, SystemExit):
+        error = "".join(traceback.format_exception_only(ending)).strip()
+        return InputError(f"{name} failed before it called `fit`.{where}\n{error}\nFix that and run the command again.")
+    if calls:
+        return InputError(f"{name} calls `fit` {counted(calls, 'time')}, and --fit is {number}. Give a lower number.")
+    return NotAWorkloadError(
+        f"{name} ended without calling a Keras model's `fit`.{where}\nIf it trains only with some arguments, give them "
+        f"after `--`. If a function returns the compiled model and its data, sweep `{name}:function`."
+    )

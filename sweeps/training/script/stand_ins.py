@@ -1,0 +1,149 @@
+"""What a script's libraries do differently while it runs for a sweep: they log nothing, and use one device."""
+
+import atexit
+import contextlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+from unittest import mock
+
+from wrapt import register_post_import_hook
+
+from sweeps.project.file_guard import FileGuard
+from sweeps.project.workload import is_users_file
+from sweeps.system.environment import NODE_GPUS
+
+# Trackers that are switched off, and plots that open no window.
+QUIET = {"WANDB_MODE": "disabled", "NEPTUNE_MODE": "debug", "COMET_AUTO_LOG_DISABLE": "1", "MPLBACKEND": "agg"}
+MLFLOW_WRITERS = (
+    "log_",
+    "set_tag",
+    "set_experiment",
+    "create_",
+    "start_run",
+    "end_run",
+    "active_run",
+    "autolog",
+    "register_",
+)
+MLFLOW_MODULES = ("mlflow", "mlflow.tensorflow", "mlflow.keras", "mlflow.sklearn")
+
+
+class Refused(BaseException):
+    """Ends a script that cannot be swept. It passes the script's own `except Exception`."""
+
+
+class _NoInput(io.StringIO):
+    def read(self, *_: Any) -> NoReturn:
+        raise Refused("waits for input, and a sweep has no keyboard. Pass the value as an argument after `--`.")
+
+    readline = read
+
+
+class StandIns(FileGuard):
+    """`notes` says what the user should know about the differences."""
+
+    def __enter__(self) -> "StandIns":
+        super().__enter__()
+        self.notes: dict[str, None] = {}
+        os.environ.update(QUIET)
+        self.enter_context(mock.patch.object(sys, "stdin", _NoInput()))
+        self.wrap(signal, "signal", lambda *_, **__: signal.SIG_DFL)  # Only the main thread may set handlers.
+        self.wrap(atexit, "register", _unless_users)
+        self.wrap(type(os.environ), "__setitem__", self._set_variable)
+        self.on_import("tensorflow", self._tensorflow)
+        for name in MLFLOW_MODULES:
+            self.on_import(name, self._mlflow)
+        return self
+
+    def on_import(self, name: str, action: Callable[[Any], None]) -> None:
+        """Act on a module now or when the script imports it, but not after the script."""
+        waiting = [action]
+        self.callback(waiting.clear)
+        register_post_import_hook(lambda module: [act(module) for act in waiting], name)
+
+    def save_privately(self, keras: Any) -> None:
+        """A model that the script saves goes to a private place, from which it loads again."""
+
+        def moved(place: Callable[[Any], Any], position: int) -> Callable[..., Any]:
+            def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+                given = [
+                    place(one) if index == position and isinstance(one, str | os.PathLike) else one
+                    for index, one in enumerate(args)
+                ]
+                return original(*given, **kwargs | {key: place(kwargs[key]) for key in kwargs.keys() & {"filepath"}})
+
+            return call
+
+        for name in ("save", "save_weights", "export"):
+            self.wrap(keras.Model, name, moved(self.to_write, 1))
+        self.wrap(keras.Model, "load_weights", moved(self.to_read, 1))
+        for module in (keras.models, keras.saving):
+            self.wrap(module, "save_model", moved(self.to_write, 1))
+            self.wrap(module, "load_model", moved(self.to_read, 0))
+
+    def to_write(self, file: Any) -> str:
+        return (
+            str(file)
+            if "_private" in vars(self) and str(file).startswith(str(self._private))
+            else super().to_write(file)
+        )
+
+    def _set_variable(self, original: Callable[..., None], environment: Any, name: str, value: str) -> None:
+        if name == "KERAS_BACKEND" and value != "tensorflow":
+            self.notes[f"The script asks for Keras on {value}, and was swept on TensorFlow."] = None
+        elif name != "CUDA_VISIBLE_DEVICES":  # A worker has its own card.
+            original(environment, name, value)
+
+    def _mlflow(self, module: Any) -> None:
+        for name in [name for name in vars(module) if name.startswith(MLFLOW_WRITERS) and callable(vars(module)[name])]:
+            self.wrap(module, name, lambda *_, **__: mock.MagicMock())
+
+    def _tensorflow(self, tf: Any) -> None:
+        self.wrap(tf.summary, "create_file_writer", lambda *_, **__: tf.summary.create_noop_writer())
+        self.wrap(
+            tf.saved_model,
+            "save",
+            lambda save, model, path, *args, **kwargs: save(model, self.to_write(path), *args, **kwargs),
+        )
+        for name in ("remove", "rmtree"):
+            self.wrap(tf.io.gfile, name, self.remove)
+        # These refuse once TensorFlow has started, as it has when a script runs for the second time.
+        for module in (tf.config, tf.config.experimental, tf.config.threading):
+            for name in [name for name in vars(module) if name.startswith("set_")]:
+                self.wrap(module, name, _if_possible)
+
+        def one_device(scope: Callable[[Any], Any], strategy: Any) -> Any:
+            if strategy is tf.distribute.get_strategy():
+                return scope(strategy)
+            note = f"The model is built under {type(strategy).__name__}, and was swept on one device at its global batch size."
+            self.notes[note] = None
+            return contextlib.nullcontext(strategy)
+
+        strategy, mirrored = tf.distribute.Strategy, tf.distribute.MirroredStrategy
+        self.wrap(strategy, "scope", one_device)
+        self.wrap(strategy, "experimental_distribute_dataset", lambda _, __, dataset, options=None: dataset)
+        self.wrap(
+            strategy,
+            "distribute_datasets_from_function",
+            lambda _, __, make, options=None: make(tf.distribute.InputContext()),
+        )
+        alone = type("MultiWorkerMirroredStrategy", (), {"__new__": lambda *_, **__: mirrored()})
+        self.enter_context(mock.patch.object(tf.distribute, alone.__name__, alone))
+        # A worker sees one card, and the script derives its batch size from all that its machine has.
+        seen, cards = mirrored.num_replicas_in_sync.fget, int(os.environ.get(NODE_GPUS) or 1)
+        replicas = property(lambda one: seen(one) if seen(one) > 1 else cards)
+        self.enter_context(mock.patch.object(mirrored, "num_replicas_in_sync", replicas))
+
+
+def _unless_users(register: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+    code = getattr(function, "__code__", None)
+    return function if code and is_users_file(code.co_filename) else register(function, *args, **kwargs)
+
+
+def _if_possible(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    with contextlib.suppress(RuntimeError):
+        original(*args, **kwargs)
