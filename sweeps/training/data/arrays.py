@@ -48,6 +48,7 @@ class ArraySource:
         self._fit = dict(zip(("x", "y", "sample_weight"), given, strict=False))
         self._fit |= {"shuffle": shuffle, "class_weight": class_weight}
         self._shuffle = shuffle
+        self.bare = len(given) == 1 and not isinstance(given[0], tuple)
         arrays = batches.each(batches.as_array, given)
         lengths = [len(array) if array.ndim else 0 for array in batches.leaves(arrays)]
         if len(set(lengths)) != 1 or not lengths[0]:

@@ -44,6 +44,7 @@ class Source(Protocol):
     own_batch_size: int
     shapes_vary: bool
     fixed_batch_size: bool
+    bare: bool  # `fit` hands a step the inputs alone, and not in a tuple
     resident: bool  # the data stays on the device, and every burst is one run
     spec: Batch  # a batch's structure, as TensorSpecs
 

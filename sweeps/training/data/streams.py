@@ -97,6 +97,7 @@ class Reader:
         self.position = self.order_seed = 0
         self._data, self._reopen, self._shuffle, self._class_weight = data, reopen, shuffle, class_weight
         self._epochs = self._empty_reads = 0
+        self.bare = False
         self._epoch: Iterator[Any] | None = None
 
     def read(self) -> Batch | None:
@@ -121,7 +122,8 @@ class Reader:
             if starting:
                 raise InputError("The data yields no batch. Check its paths and filters, and `drop_remainder`.")
             return None
-        parts = tuple(item) if isinstance(item, tuple | list) else (item,)
+        self.bare = not isinstance(item, tuple | list)
+        parts = (item,) if self.bare else tuple(item)
         batch = batches.each(lambda part: batches.trainable_dtype(batches.as_array(part)), parts)
         lengths = [len(array) if array.ndim else 0 for array in batches.leaves(batch)]
         if len(set(lengths)) > 1 or not (any(lengths) or is_empty(batch)):
@@ -235,13 +237,14 @@ class StreamSource:
         self._declared: Any = None
         self._drop_remainder = False
         self.own_batch_size = batch_size or DEFAULT_BATCH_SIZE
-        self.shapes_vary = self.fixed_batch_size = False
+        self.shapes_vary = self.fixed_batch_size = self.bare = False
         self.spec: Batch = ()
 
     def survey(self) -> None:
         """Read the stream's start, to learn its batch size and shapes and to keep a sample."""
         readable = _readable(self.reader(self.own_batch_size))
         first = next(readable)
+        self.bare = self.reader(self.own_batch_size).bare
         if not self._by_size and not self.unbatched:
             self.own_batch_size = batches.size(first)
         keep = max(sample_rows(batches.row_bytes(first)) // batches.size(first), 2)
@@ -346,7 +349,7 @@ class StreamSource:
         """Take over what a survey of the same workload found, without reading from this stream."""
         self.own_batch_size, self._drop_remainder = surveyed.own_batch_size, surveyed._drop_remainder
         self.shapes_vary, self.fixed_batch_size = surveyed.shapes_vary, surveyed.fixed_batch_size
-        self.spec, self._sample = surveyed.spec, surveyed._sample
+        self.spec, self._sample, self.bare = surveyed.spec, surveyed._sample, surveyed.bare
 
     def _made(self, batch_size: int) -> Any:
         data = self._data(batch_size)

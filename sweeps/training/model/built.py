@@ -14,7 +14,7 @@ import tensorflow as tf
 from sweeps.errors import InputError, NotAWorkloadError
 from sweeps.project.workload import users_code
 from sweeps.training import internals
-from sweeps.training.compat import KERAS_2, OPTIMIZERS, PyDataset, keras
+from sweeps.training.compat import KERAS_2, OPTIMIZERS, PyDataset, call_as_fit, keras
 from sweeps.training.data import batches
 from sweeps.training.data.arrays import ArraySource, whole_lists
 from sweeps.training.data.batches import Batch
@@ -98,6 +98,8 @@ def _prepared(
             source.spec = batches.each(lambda spec: tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype), source.spec)
         first = like.example if like else batches.cut(source.sample()[0], slice(rows or 2))
         example = batches.each(tf.constant, first)
+    if source.bare and has_own_step(model):
+        _unwrap_batches(model)
     with origins.recording(keras), users_code("Calling the model on its data"):
         create_weights(model, example)
         if with_optimizer:
@@ -143,6 +145,14 @@ def create_weights(model: keras.Model, example: Batch) -> None:
 
 def has_own_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+
+
+def _unwrap_batches(model: keras.Model) -> None:
+    """Our batches are always tuples. Keras's own step takes either form, and the user's may not."""
+    step = model.train_step
+    model.train_step = tf.autograph.experimental.do_not_convert(
+        lambda data: call_as_fit(step, data[0] if isinstance(data, tuple) else data)
+    )
 
 
 def traced(model: keras.Model, function: Callable[..., Any]) -> Any:

@@ -110,6 +110,36 @@ def test_an_own_step_on_a_generator():
     assert swept("own_step.py", edge=1).check().safe
 
 
+@pytest.mark.parametrize(
+    ("data", "taken"),
+    [
+        ("x", "data"),
+        ("{'x': x}", "data['x']"),
+        ("tf.data.Dataset.from_tensor_slices(x).batch(16)", "data"),
+        ("tf.data.Dataset.from_tensor_slices((x,)).batch(16)", "data[0]"),
+    ],
+)
+def test_an_own_step_gets_data_without_targets_as_fit_gives_it(data, taken):
+    step = f"""
+class Own(keras.Model):
+    def train_step(self, data):
+        assert {taken}.shape.rank == 2
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self.inner({taken}) - 3 * {taken}) ** 2)
+        self.optimizer.apply_gradients(zip(tape.gradient(loss, self.trainable_weights), self.trainable_weights))
+        return dict(loss=loss)
+own = Own()
+own.inner = keras.Sequential(model.layers)
+own.compile(keras.optimizers.SGD(0.01))
+own.fit({data})
+"""
+    Path("train.py").write_text(START + step)
+    runner = runner_for("train.py", jit="graph")
+    for phase in (Phase.SEARCH, Phase.CONFIRM):
+        losses = run_burst(runner, learning_rate=0.1, batch_size=16, steps=5, phase=phase).losses
+        assert losses[1:] / losses[:-1] == pytest.approx([0.8**2] * 4, rel=1e-3)
+
+
 def test_a_notebook():
     result = swept("notebook.ipynb", edge=1)
     assert result.profile.own.batch_size == 16  # 128 rows in 8 steps
