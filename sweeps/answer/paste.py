@@ -56,7 +56,8 @@ def _scaling_lines(profile: Profile, settings: Settings, model: str) -> list[str
     if settings.init_scale == 1 or not (indices := [weight.index for weight in profile.scaled]):
         return []
     return [
-        f"if not {model}.built or len({model}.weights) <= {max(indices)}:  # a model without an input shape has no weights yet",
+        f"if not {model}.built or len({model}.weights) <= {max(indices)}:"
+        "  # a model without an input shape has no weights yet",
         f"    {model}.predict({'x' if profile.rows else 'data'}, steps=1, verbose=0)",
         f"for i in {indices}:  # the randomly drawn weights",
         f"    {model}.weights[i].assign({model}.weights[i] * {settings.init_scale!r})",
@@ -77,7 +78,10 @@ def schedule_note(result: Answer, settings: Settings) -> str | None:
     factor = show(own / new)
     effect = "training would end before the rate has decayed" if new > own else "the rate would decay too early"
     if names := result.profile.rate_callbacks:
-        return f"The sweep read {names} at batch size {own}. At {new} an epoch has {factor} times the steps, which moves its changes."
+        return (
+            f"The sweep read {names} at batch size {own}. "
+            f"At {new} an epoch has {factor} times the steps, which moves its changes."
+        )
     return (
         f"Your learning-rate schedule counts steps. At batch size {new} the same epochs make {factor} times the steps "
         f"that they make at {own}, so {effect}. Multiply its decay steps by {factor}, unless your code derives them "

@@ -147,9 +147,10 @@ def describe_recommendation(
         f"and at most {recommendation.risk_upper_bound:.1%} with 95% confidence. "
     )
     if confirmation := recommendation.confirmation:
-        ended = f"got through, {confirmation.slow} too slowly to learn" if confirmation.slow else "were stable"
+        how_many, were = (f"All {confirmation.runs} runs", "were") if confirmation.runs > 1 else ("One run", "was")
+        ended = f"got through, {confirmation.slow} too slowly to learn" if confirmation.slow else f"{were} stable"
         sure += (
-            f"All {confirmation.runs} runs of {confirmation.steps:,} steps on fresh seeds {ended}, which alone "
+            f"{how_many} of {confirmation.steps:,} steps on fresh seeds {ended}, which alone "
             f"bounds their failure rate at {confirmation.failure_bound:.0%}. Nothing is promised past that many steps."
         )
     elif begun := sum(runs.runs for runs in result.confirmations if runs.settings == recommendation.settings):
@@ -233,7 +234,8 @@ def _why_nothing(result: Answer, pinned: bool) -> str:
     if not result.outcomes[Outcome.STABLE]:
         return f"No burst learned within {result.steps:,} steps. Raise `steps`, or widen the range of rates."
     if failed := [runs for runs, _ in failed_though_safe(boundary, result.long_runs)]:
-        return f"{(result.dead_end or next(failed_confirmations(failed[-1:]))).rstrip('.')}. {_after_long_failures(failed)}"
+        what = result.dead_end or next(failed_confirmations(failed[-1:]))
+        return f"{what.rstrip('.')}. {_after_long_failures(failed)}"
     if result.drift and result.drift.failures == result.drift.runs:
         return (
             f"Every run of {result.drift.steps:,} steps failed. Seek their edge further down with "

@@ -109,8 +109,8 @@ def _locate(text: str, data: str | None, base: Path) -> Workload:
         source, function = text, "build" if _may_have_build(Path(_file(text, base))) else ""
     elif not colon or not source or not all(part.isidentifier() for part in function.split(".")):
         raise InputError(
-            f"Cannot find {text!r}. Expected a script, a config file, `file.py:function`, `module:function` or an example: "
-            + did_you_mean(text, examples.names())
+            f"Cannot find {text!r}. Expected a script, a config file, `file.py:function`, `module:function` "
+            "or an example: " + did_you_mean(text, examples.names())
         )
     if bare or source.lower().endswith(".py"):
         source = _file(source, base)

@@ -22,9 +22,9 @@ from sweeps.training.checks import diagnose_model
 from sweeps.training.compat import accumulation_steps, keras
 from sweeps.training.data.streams import FUNCTION_HINT
 from sweeps.training.model.built import OWN_LOOP_HINT, Build, build_from_call, build_workload, is_stateful
+from sweeps.training.model.fit_call import FitCall
 from sweeps.training.model.initial import draws, random_weights, redraw
 from sweeps.training.schedule import schedule_of
-from sweeps.training.script.capture import FitCall
 from sweeps.training.script.places import places_of
 
 

@@ -141,7 +141,8 @@ class Runner:
         return KerasTrainer(function, config, self._stop_rule)
 
     def _open_script(self) -> Trainer:
-        from sweeps.training.script.capture import FitCall, run_to_fit
+        from sweeps.training.model.fit_call import FitCall
+        from sweeps.training.script.capture import run_to_fit
 
         workload, config, folder = self._job.workload, self._job.config, Path.cwd()
         workload.extend_path()

@@ -26,7 +26,7 @@ SECOND_ROUND_SHARE = 0.5
 def diagnose_model(
     build: Callable[[], Built], swept: Built, config: Config, task: Diagnose, *, in_place: bool = False
 ) -> Diagnosis:
-    """Check a new build of the workload. `swept` is the worker's own, which is checked `in_place` if builds are costly."""
+    """Check a new build of the workload. `swept` is the worker's own, checked `in_place` if builds are costly."""
     try:
         return _diagnose(build, swept, config, task, in_place)
     except Exception as error:

@@ -116,7 +116,7 @@ class Reader:
         if self._epoch is None:
             self._epoch = self._start()
         self.position += 1
-        item = next(self._epoch, StopIteration)  # a loader that returns None has not ended
+        item: Any = next(self._epoch, StopIteration)  # a loader that returns None has not ended
         if item is StopIteration:
             self._epoch = None
             if starting:

@@ -20,10 +20,10 @@ from sweeps.training.data.arrays import ArraySource, whole_lists
 from sweeps.training.data.batches import Batch
 from sweeps.training.data.streams import Replayed, StreamSource, is_stream
 from sweeps.training.model import callbacks
+from sweeps.training.model.fit_call import FitCall
 from sweeps.training.model.initial import carried_states
 from sweeps.training.model.origins import Origins
 from sweeps.training.model.rate_callbacks import adopt_rates
-from sweeps.training.script.capture import FitCall
 
 Build = Callable[[], Any]
 

@@ -11,7 +11,6 @@ import random
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,6 +23,7 @@ from sweeps.project import script
 from sweeps.project.workload import is_users_file
 from sweeps.training import which_keras
 from sweeps.training.model import callbacks
+from sweeps.training.model.fit_call import FitCall, Frame
 from sweeps.training.model.origins import Origins
 from sweeps.training.script.stand_ins import Refused, StandIns
 
@@ -34,21 +34,6 @@ OWN_LOOP = (
     "and sweep `file.py:function` (docs/own-model.md, Own loops)."
 )
 LISTED_FILES = 5
-
-Frame = traceback.FrameSummary
-
-
-@dataclass(frozen=True, kw_only=True)
-class FitCall:
-    model: Any
-    arguments: dict[str, Any]  # by name, with `epochs` filled in
-    origins: Origins
-    policy: str  # the global mixed-precision policy
-    model_name: str  # the variable that holds the model
-    fit_line: Frame | None
-    optimizer_line: Frame | None  # where the optimizer was made, or named to `compile`
-    files: tuple[str, ...]  # the user's files and cells that led there
-    notes: tuple[str, ...]
 
 
 def run_to_fit(path: Path, args: Sequence[str], *, number: int, seed: int) -> FitCall:
@@ -155,7 +140,8 @@ class _Watch:
             yield "The notebook's shell commands and magics were not run."
         if kept := [os.path.relpath(path) for path in self._stand_ins.kept]:
             more = f" and {len(kept) - LISTED_FILES} more" * (len(kept) > LISTED_FILES)
-            yield f"Before `fit` the script would change {', '.join(kept[:LISTED_FILES])}{more}. Yours were left as they are."
+            listed = ", ".join(kept[:LISTED_FILES])
+            yield f"Before `fit` the script would change {listed}{more}. Yours were left as they are."
 
 
 def _seed_python(seed: int) -> None:

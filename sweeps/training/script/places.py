@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from stability import Settings
 from sweeps.tasks import Place, ScriptPlaces
-from sweeps.training.script.capture import FitCall, Frame
+from sweeps.training.model.fit_call import FitCall, Frame
 
 # A number is taken for a setting only on a line, or after a flag, that names it so.
 RATE_WORDS = re.compile(r"(?<![a-z])lr(?![a-z])|learning.?rate", re.IGNORECASE)
@@ -63,7 +63,7 @@ def _number(
 
 
 def _labelled_numbers(node: ast.AST, label: str) -> Iterator[tuple[ast.Constant, str]]:
-    """Each number that stands alone, with the name that it is given: a variable, a keyword, a key, a flag or a method."""
+    """Each number that stands alone, with its name: a variable, a keyword, a key, a flag or a method."""
     if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
         yield node, label
     elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:

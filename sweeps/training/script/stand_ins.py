@@ -119,7 +119,8 @@ class StandIns(FileGuard):
         def one_device(scope: Callable[[Any], Any], strategy: Any) -> Any:
             if strategy is tf.distribute.get_strategy():
                 return scope(strategy)
-            note = f"The model is built under {type(strategy).__name__}, and was swept on one device at its global batch size."
+            kind = type(strategy).__name__
+            note = f"The model is built under {kind}, and was swept on one device at its global batch size."
             self.notes[note] = None
             return contextlib.nullcontext(strategy)
 
