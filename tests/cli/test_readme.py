@@ -17,9 +17,9 @@ def block(language, containing):
     return next(text for text in re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL) if containing in text)
 
 
-def test_the_example_diverges_as_written_and_trains_with_the_lines_that_the_sweep_prints(tmp_path):
+def test_the_example_diverges_as_written_and_trains_with_the_lines_that_the_sweep_prints(tmp_path, monkeypatch):
     (project := tmp_path / "why NaN? 100%25").mkdir()  # the path goes into the MLflow store's URI
-    (project / "train.py").write_text(source := block("python", "def build"))
+    (project / "train.py").write_text(source := block("python", "model.fit"))
     command, _, shown = block("console", "stability sweep train.py").partition("\n")
     done = stability(*shlex.split(command)[2:], cwd=project)
     assert done.returncode == 0, done.stderr
@@ -31,15 +31,19 @@ def test_the_example_diverges_as_written_and_trains_with_the_lines_that_the_swee
     assert len(list(project.glob("stability-runs/mlflow-artifacts/*/artifacts/report.html"))) == 1
     assert (list(tmp_path.iterdir()), "Warning" in done.stderr) == ([project], False)
 
-    def final_loss(lines):
-        keras.utils.set_random_seed(0)
-        exec(source, names := {})
-        model, (x, y) = names["build"]()
-        exec(re.sub(r"(model\.fit\(.*)\)", r"\1, epochs=30, verbose=0)", lines), {"model": model, "x": x, "y": y})
-        return np.nan_to_num(model.evaluate(x, y, verbose=0), nan=np.inf)
+    assert not (project / "model.keras").exists()
 
+    def final_loss(script):
+        keras.utils.set_random_seed(0)
+        exec(script, names := {})
+        return np.nan_to_num(names["model"].evaluate(names["x"], names["y"], verbose=0), nan=np.inf)
+
+    lines = source.splitlines()
+    for number, how, text in re.findall(r"# train.py, line (\d+) (becomes):\n(.*)", done.stdout):
+        lines[int(number) - 1] = text
+    monkeypatch.chdir(project)
     # The targets have variance 1, which is what a constant output scores.
-    assert final_loss(done.stdout.partition("Paste")[2].split("\n\n")[1]) < 0.9 < final_loss("model.fit(x, y)")
+    assert final_loss("\n".join(lines)) < 0.9 < final_loss(source)
 
 
 def test_the_test_command_is_the_one_that_ci_runs():
