@@ -250,7 +250,7 @@ class Boundary(Stored):
         ((limit, _),) = replace(self, ceilings=())._limits([settings], risk)
         caps = [cap for ceiling in self.ceilings for cap in ceiling.caps([settings], np.array([limit]))]
         caps = [cap for cap in caps if cap[0] < limit or not cap[0]]
-        for cap, reason in [*caps, *(self.evidence.caps([settings]) if self.evidence else ())]:
+        for cap, reason in [*caps, *(self.evidence.objections(settings) if self.evidence else ())]:
             if settings.learning_rate > cap * (1 + ROUNDING) and (reason not in PLAIN_REASONS or cap <= limit):
                 return reason
         return ""

@@ -8,6 +8,7 @@ does not explain, and no survivor. A hole is taken to reach as far as any box ar
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -99,22 +100,34 @@ class Evidence:
         known: dict[tuple[float, ...], tuple[float, str]] = {}
         found = []
         for settings, point in zip(slices, points_of(slices), strict=True):
-            # A batch size that was not swept needs the support of the swept ones on both sides.
-            keys = [(round(math.log(size), STORED_DECIMALS), *point[INIT:]) for size in self._around(settings)]
-            known |= {key: self._cap(np.array(key)) for key in keys if key not in known}
+            keys = self._around(settings.batch_size, point)
+            known |= {key: min(self._caps(np.array(key)), key=itemgetter(0)) for key in keys if key not in known}
             found.append(min(known[key] for key in keys))
         return found
+
+    def objections(self, settings: Settings) -> list[tuple[float, str]]:
+        """Every cap on one slice with its reason. Those of holes come first, as they say the most."""
+        keys = self._around(settings.batch_size, points_of([settings])[0])
+        return sorted(
+            (cap for key in keys for cap in self._caps(np.array(key))), key=lambda cap: cap[1] in PLAIN_REASONS
+        )
 
     def hole_cap(self, settings: Settings) -> float:
         """The highest rate in a slice that no large hole may reach."""
         (point,) = points_of([settings])
         return math.exp(min((self._below(h, point[BATCH:]) for h in self.holes if not h.local), default=math.inf))
 
-    def _around(self, settings: Settings) -> set[float]:
-        sizes, size = self.space.batch_size.points, settings.batch_size
-        return {max((s for s in sizes if s <= size), default=size), min((s for s in sizes if s >= size), default=size)}
+    def _around(self, size: int, point: Floats) -> list[tuple[float, ...]]:
+        """The slices that answer for a point. A batch size that was not swept needs the swept ones on both sides."""
+        sizes = self.space.batch_size.points
+        nearest = {
+            max((s for s in sizes if s <= size), default=size),
+            min((s for s in sizes if s >= size), default=size),
+        }
+        return [(round(math.log(one), STORED_DECIMALS), *point[INIT:]) for one in sorted(nearest)]
 
-    def _cap(self, at: Floats) -> tuple[float, str]:
+    def _caps(self, at: Floats) -> list[tuple[float, str]]:
+        """The rates up to which failures, and then survivors, allow a slice."""
         apart = np.abs(self.survivors[:, BATCH:] - at)
         near, alike = apart <= SUPPORT, apart[:, -1] < OFF / 2  # alike: both clip, or neither does
         groups = (apart[:, 0] == 0, *(alike & column for column in near.T))
@@ -122,9 +135,9 @@ class Evidence:
         below, reason = min(((self._below(hole, at), hole.reason) for hole in self.holes), default=(math.inf, ""))
         if (near_failure := self._below_failures(at)) < below:
             below, reason = near_failure, reason if below < math.inf else FAILED_NEARBY
-        if below <= support or (below < math.inf and support == -math.inf):
-            return math.exp(min(below, support)), reason
-        return math.exp(support), UNSUPPORTED if support == -math.inf else UNSUPPORTED_RATE
+        if support == -math.inf:
+            return [(0.0, reason if below < math.inf else UNSUPPORTED)]
+        return [(math.exp(below), reason), (math.exp(support), UNSUPPORTED_RATE)]
 
     def _below_failures(self, at: Floats) -> float:
         """The log rate just under the lowest failure nearby that no survivor a little above it answers."""
@@ -145,7 +158,7 @@ class Evidence:
         else:
             return math.inf
         rates = self.survivors[between, RATE]
-        highest = float(rates[rates < hole.top].max(initial=-math.inf))
+        highest = float(rates[rates <= hole.top].max(initial=-math.inf))
         return math.inf if highest >= hole.low[RATE] else highest
 
     def to_dict(self) -> dict[str, Any]:
@@ -192,10 +205,13 @@ def _gathered(points: Floats, suspects: NDArray[np.bool_], survivors: Floats) ->
 
 
 def _top(points: Floats, survivors: Floats) -> float:
-    """The lowest log rate that survived above these failures, in their slices."""
+    """The log rate up to which these failures are known to reach: OFF, unless a burst in their slices survived above.
+
+    A band may end anywhere above its highest failure, so survivors up there do not show where else it ends.
+    """
     low, high = points.min(axis=0), points.max(axis=0)
     rates = survivors[_inside(survivors[:, BATCH:], low[BATCH:], high[BATCH:]), RATE]
-    return float(rates[rates > high[RATE]].min(initial=OFF))
+    return float(high[RATE]) if (rates > high[RATE]).any() else OFF
 
 
 def _is_more_than_luck(points: Floats, survivors: Floats) -> bool:

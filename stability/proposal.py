@@ -10,7 +10,7 @@ from scipy.stats import qmc
 
 from stability.boundary import DEFAULT_RISK
 from stability.edge import Posterior
-from stability.evidence import Evidence
+from stability.evidence import MAX_SUSPECTS, Evidence
 from stability.exclusion import failing_batch_sizes
 from stability.inference import QUICK, EdgeFitter
 from stability.observation import Observation
@@ -35,6 +35,9 @@ RETRY_FACTOR, MAX_RETRIES = 4.0, 10
 STEERED_SHARE = 0.6
 # In natural logs, where those bursts lie from the highest rate that survived there.
 STEERED = (-0.3, 1.0)
+# A crash may be luck, or the only sign of a band of rates that crash. So this share of the bursts runs at its batch
+# size and within this many natural logs of its rate, until so many have.
+FOLLOWING_SHARE, FOLLOWING_REACH, FOLLOWERS = 0.3, 0.7, 5
 
 
 class SobolPoints:
@@ -61,6 +64,7 @@ class Proposer:
         self._posterior: Posterior | None = None
         self._failing: dict[int, list[float]] = {}
         self._crashes: Evidence | None = None
+        self._lone_crashes: list[Settings] = []
 
     def learn(self, observations: Sequence[Observation]) -> None:
         """Refit to all the observations so far."""
@@ -73,14 +77,18 @@ class Proposer:
         ]
         if any(o.outcome is Outcome.ERROR for o in observations):
             self._crashes = Evidence.of(self._space, observations)
+            self._lone_crashes = _lone_crashes(observations, self._crashes)
         if used:
             self._posterior = self._fitter.fit(used, QUICK)
 
     def propose(self, index: int) -> Settings:
-        settings = self._near_the_edge(index)
+        settings, random = self._near_the_edge(index), np.random.default_rng([self._seed, index, 1])
+        if self._lone_crashes and random.random() < FOLLOWING_SHARE:
+            crash = self._lone_crashes[index % len(self._lone_crashes)]
+            log_rate = math.log(crash.learning_rate) + random.uniform(-FOLLOWING_REACH, FOLLOWING_REACH)
+            return self._with_rate(replace(settings, batch_size=crash.batch_size), log_rate)
         if self._crashes is None or settings.learning_rate <= (cap := self._crashes.hole_cap(settings)):
             return settings
-        random = np.random.default_rng([self._seed, index, 1])
         if random.random() > STEERED_SHARE:
             return settings
         rate = math.log(settings.learning_rate)
@@ -115,3 +123,14 @@ class Proposer:
     def _with_rate(self, settings: Settings, log_rate: float) -> Settings:
         rates = self._space.learning_rate
         return replace(settings, learning_rate=min(max(float(f"{math.exp(log_rate):.4g}"), rates.low), rates.high))
+
+
+def _lone_crashes(observations: Sequence[Observation], evidence: Evidence) -> list[Settings]:
+    """Where bursts crashed outside any large hole, with few others around."""
+
+    def neighbours(crash: Settings) -> int:
+        rates = np.array([o.settings.learning_rate for o in observations if o.settings.batch_size == crash.batch_size])
+        return int((np.abs(np.log(rates / crash.learning_rate)) <= FOLLOWING_REACH).sum()) - 1
+
+    crashes = [o.settings for o in observations if o.outcome is Outcome.ERROR][-MAX_SUSPECTS:]
+    return [s for s in crashes if neighbours(s) < FOLLOWERS and s.learning_rate <= evidence.hole_cap(s)]

@@ -39,7 +39,7 @@ def test_the_example_diverges_as_written_and_trains_with_the_lines_that_the_swee
         return np.nan_to_num(names["model"].evaluate(names["x"], names["y"], verbose=0), nan=np.inf)
 
     lines = source.splitlines()
-    for number, how, text in re.findall(r"# train.py, line (\d+) (becomes):\n(.*)", done.stdout):
+    for number, text in re.findall(r"# train.py, line (\d+) becomes:\n(.*)", done.stdout):
         lines[int(number) - 1] = text
     monkeypatch.chdir(project)
     # The targets have variance 1, which is what a constant output scores.

@@ -16,7 +16,7 @@ SPACE = {
     "clip": {"low": 0.1, "high": 10, "off": True},
 }
 KINDS = ("crash", "nan", "collapse")
-SWEEPS = 15
+SWEEPS = 19
 
 
 @dataclass(frozen=True)

@@ -231,7 +231,7 @@ class ByHand(forms.Net):
         (lambda: (forms.sequential()[0], *forms.table()), "three things"),
         (lambda: (forms.sequential()[0], (forms.table()[0], np.zeros(7))), r"\[200, 7\] rows"),
         (lambda: (forms.sequential()[0], (np.zeros((9, 4)), np.zeros(9))), "Calling the model on its data"),
-        (lambda: (*forms.sequential(), {"callbacks": []}), "callbacks among the arguments"),
+        (lambda: (*forms.sequential(), {"optimizer": "adam"}), "optimizer among the arguments"),
         (
             lambda: (forms.compiled(forms.mlp(), keras.optimizers.SGD(gradient_accumulation_steps=256)), forms.table()),
             "makes 0 updates",

@@ -10,7 +10,7 @@ from keras import layers, ops
 
 from sweeps.config import Config
 from sweeps.tasks import Diagnose
-from sweeps.training.checks.walk import before_batching
+from sweeps.training.internals import before_batching
 from sweeps.training.trainer import KerasTrainer
 from tests.training.checks.cases import LOGITS, diagnose, net, only, table
 
