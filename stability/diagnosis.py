@@ -45,6 +45,8 @@ class Code(StrEnum):
     BATCH_NORM_SINGLE_ROW = "batch_norm_single_row"
     MODE_MISMATCH = "mode_mismatch"
     DEVICE_MISMATCH = "device_mismatch"
+    RATE_TOO_HIGH = "rate_too_high"
+    UNEXPLAINED = "unexplained"
     CHECKS_INCOMPLETE = "checks_incomplete"
 
 

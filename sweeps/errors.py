@@ -26,6 +26,10 @@ class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM stopped a sweep. The message says how to resume it."""
 
 
+class ScriptInterrupted(BaseException):
+    """Carries a watched script's Ctrl-C, its cause, past Typer, so that the process ends as `python` would."""
+
+
 class IncurableError(SweepError):
     """The opening checks found a fault that no setting cures, so nothing was swept."""
 

@@ -129,7 +129,14 @@ class Burst(Stored):
     rule: int = field(default=LABEL_RULE, metadata={IF_ABSENT: 1})
 
 
-Task = Inspect | Diagnose | Burst
+@dataclass(frozen=True, kw_only=True)
+class Explain:
+    """Make a confirmation run that failed once more, under watch."""
+
+    burst: Burst
+
+
+Task = Inspect | Diagnose | Explain | Burst
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +156,7 @@ class Failure:
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
-    """A worker's answer: a profile for Inspect, a diagnosis for Diagnose, a trace for Burst, or a failure."""
+    """A worker's answer: a profile for Inspect, a trace for Burst, else a diagnosis; or a failure."""
 
     task: Task
     profile: Profile | None = None

@@ -8,9 +8,9 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from sweeps.cli import answers, diagnosing, jobs, reviewing, running
+from sweeps.cli import answers, diagnosing, jobs, reviewing, running, watching
 from sweeps.cli.output import fail
-from sweeps.errors import Interrupted, SweepError
+from sweeps.errors import Interrupted, ScriptInterrupted, SweepError
 from sweeps.system.environment import collect_rarely
 
 
@@ -36,7 +36,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for topic in (running, answers, diagnosing, jobs, reviewing):
+for topic in (running, answers, diagnosing, watching, jobs, reviewing):
     app.add_typer(topic.app)
 
 
@@ -46,6 +46,8 @@ def main() -> None:
     as_json = "--json" in itertools.takewhile("--".__ne__, sys.argv)
     try:
         app(prog_name="stability")
+    except ScriptInterrupted as stop:
+        raise stop.__cause__ or KeyboardInterrupt from None
     except SweepError as error:
         fail(error, as_json=as_json)
     except Exception as error:

@@ -38,7 +38,11 @@ CELL_COLOURS = {
 
 
 def print_json(values: dict[str, Any]) -> None:
-    typer.echo(json.dumps(_strict(values), allow_nan=False))
+    typer.echo(json_text(values))
+
+
+def json_text(values: dict[str, Any]) -> str:
+    return json.dumps(_strict(values), allow_nan=False)
 
 
 def _strict(value: Any) -> Any:

@@ -21,7 +21,7 @@ from sweeps.cluster.settings import REAL_HOME
 from sweeps.project import bundle
 from sweeps.system.credentials import scrub
 from sweeps.system.environment import NODE_GPUS, use_threads
-from sweeps.tasks import Burst, Failure, Phase, Reply, Task
+from sweeps.tasks import Burst, Explain, Failure, Phase, Reply, Task
 from sweeps.workers.runner import Runner, failure_of
 
 # A lease holds about this much work: enough to hide a round trip, and little to lose or to wait for.
@@ -59,7 +59,9 @@ def work(slot: dict[str, Any], *, launch: Launch, broker: Any) -> None:
     name = f"{host}:{os.getpid()}" + (f":gpu{gpus[0]}" if gpus else "")
 
     def run(task: Task) -> Reply:
-        with _watchdog(timeout * task.steps / job.config.steps if isinstance(task, Burst) else opening_seconds):
+        burst = task.burst if isinstance(task, Explain) else task
+        seconds = timeout * burst.steps / job.config.steps if isinstance(burst, Burst) else 0.0
+        with _watchdog(seconds if isinstance(task, Burst) else seconds + opening_seconds):
             reply = runner.run(task)
         return replace(reply, worker=name, threads=threads, failure=reply.failure and _scrubbed(reply.failure))
 

@@ -16,7 +16,7 @@ from sweeps.engine.runs import Runs, burst_seed
 from sweeps.folder import Ledger, Record
 from sweeps.folder.facts import ComparedRun
 from sweeps.report.result import Result
-from sweeps.tasks import CONFIRM_FACTOR, Burst, Phase, Tick
+from sweeps.tasks import CONFIRM_FACTOR, Burst, Explain, Phase, Tick
 from sweeps.values import read_named
 
 # Runs that compare settings have no row among the bursts. Their numbers lie past those of all other runs.
@@ -52,6 +52,7 @@ def try_out(
         if choice is None or choice.confirmed or crashed >= MAX_CRASHED_SETTINGS:
             break
         _confirm(config, runs, choice.settings, result)
+        _explain(runs, ledger, choice.settings, result)
         result = updated(config, runs, ledger, result)
     return result
 
@@ -71,6 +72,9 @@ def updated(config: Config, runs: Runs, ledger: Ledger, result: Result) -> Resul
         confirmations=_confirmations(config, runs),
         comparisons=_comparisons(compared, held_out=result.profile.held_out is not None),
         compared_runs=trials,
+        diagnosis=replace(
+            result.diagnosis, findings=tuple(dict.fromkeys([*result.diagnosis.findings, *ledger.facts.post_mortem]))
+        ),
     )
 
 
@@ -96,6 +100,15 @@ def _confirm(config: Config, runs: Runs, settings: Settings, result: Result) -> 
         wave = [settings] * ((half if done < half else wanted) - done)
         numbers = runs.launch(Phase.CONFIRM, wave, steps=steps, mode=result.profile.mode)
         runs.wait_for(numbers, stage=Phase.CONFIRM, earlier=done)
+
+
+def _explain(runs: Runs, ledger: Ledger, settings: Settings, result: Result) -> None:
+    """Give the first confirmation run that diverged a post-mortem. It costs a run, so a sweep has one."""
+    failed = [r for r in runs.settled(Phase.CONFIRM) if r.burst.settings == settings and r.outcome.diverged]
+    if failed and not result.profile.own_loop and not ledger.facts.post_mortem:
+        earliest = min(failed, key=lambda record: record.failure_step or 0)
+        reply = runs.ask(Explain(burst=earliest.burst), stage=Phase.CONFIRM)
+        ledger.note(post_mortem=reply.diagnosis.findings if reply.diagnosis else ())
 
 
 def _confirmations(config: Config, runs: Runs) -> tuple[Confirmation, ...]:

@@ -13,7 +13,7 @@ from sweeps.config import Config
 from sweeps.engine.clock import Clock
 from sweeps.errors import InputError, SweepError
 from sweeps.folder import Ledger, Record, settled
-from sweeps.tasks import CONFIRM_FACTOR, Burst, Mode, Phase, Reply, Tick
+from sweeps.tasks import CONFIRM_FACTOR, Burst, Mode, Phase, Reply, Task, Tick
 from sweeps.workers.pool import Pool
 
 POLL_SECONDS = 0.25
@@ -106,6 +106,14 @@ class Runs:
                 if isinstance(run := reply.task, Burst) and run in waiting:
                     waiting.remove(run)
                     yield settled([Record.of(run, reply)], self._config.constant_loss, among=peers)[0], reply
+
+    def ask(self, task: Task, *, stage: str) -> Reply:
+        self._pool.submit([task])
+        while True:
+            self._clock.waiting(Tick(stage=stage))
+            for reply in self._pool.receive(POLL_SECONDS):
+                if reply.task == task:
+                    return reply
 
     def _record(self, replies: Sequence[Reply]) -> None:
         fresh = {r.task.number: (Record.of(r.task, r), r.trace) for r in replies if isinstance(r.task, Burst)}

@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from stability import Outcome, Space
-from stability.diagnosis import Diagnosis
+from stability.diagnosis import Diagnosis, Finding
 from stability.stored import Stored
 from sweeps.folder.record import Record
 from sweeps.tasks import Burst, Failure, Phase, Profile
@@ -87,5 +87,6 @@ class Facts(Stored):
     diagnosis: Diagnosis | None = None
     space: Space | None = None
     comparisons: tuple[ComparedRun, ...] = ()
+    post_mortem: tuple[Finding, ...] = ()  # of a confirmation run that failed
     drift_runs: tuple[DriftRun, ...] = ()
     drift_given_up: int | None = None  # the number of drift runs that could not be made

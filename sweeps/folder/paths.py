@@ -25,37 +25,58 @@ class MlflowLink:
 
 
 @dataclass(frozen=True)
-class _File:
+class File:
     """A file's path in a folder. Read from the class, it is the bare name."""
 
     name: str
 
-    def __get__(self, folder: "SweepFolder | None", _: type) -> Path:
+    def __get__(self, folder: "Folder | None", _: type) -> Path:
         return folder.path / self.name if folder else Path(self.name)
 
 
 @dataclass(frozen=True)
-class SweepFolder:
+class Folder:
     path: Path
-
-    ledger = _File("ledger.sqlite")
-    answer = _File("boundary.json")
-    table = _File("bursts.csv")
-    report = _File("report.html")
-    log = _File("sweep.log")
-    lock = _File(".driver.lock")
-    job_script = _File("job.sbatch")
-    job_log = _File("job.log")
-    code_archive = _File("code.zip")  # a submitted job's copy of the user's files
-    code = _File("code")  # the same, unpacked
-    copy_mark = _File(".copy")  # present while the folder only mirrors an MLflow run that is driven elsewhere
-    link_file = _File("mlflow.json")  # written by the process that talks to MLflow, which must not write to the ledger
-    link_lock = _File(".mlflow.lock")
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     __str__ = __fspath__
+
+    @classmethod
+    def create(cls, name: str, out: Location | None) -> Self:
+        """A new folder: `out`, or a dated one under ./stability-runs."""
+        try:
+            if out is not None:
+                (path := Path(out).expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+                return cls(path)
+            RUNS.mkdir(exist_ok=True)
+            stem = f"{slug(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
+            for suffix in ("", *(f"-{number}" for number in range(2, 1000))):
+                with contextlib.suppress(FileExistsError):
+                    (path := RUNS.absolute() / f"{stem}{suffix}").mkdir()
+                    return cls(path)
+            raise FileExistsError(0, "too many sweeps started in one second")
+        except OSError as error:
+            where = out or RUNS
+            raise InputError(f"Cannot create a folder at {where}: {error.strerror}. Choose one with --out.") from None
+
+
+@dataclass(frozen=True)
+class SweepFolder(Folder):
+    ledger = File("ledger.sqlite")
+    answer = File("boundary.json")
+    table = File("bursts.csv")
+    report = File("report.html")
+    log = File("sweep.log")
+    lock = File(".driver.lock")
+    job_script = File("job.sbatch")
+    job_log = File("job.log")
+    code_archive = File("code.zip")  # a submitted job's copy of the user's files
+    code = File("code")  # the same, unpacked
+    copy_mark = File(".copy")  # present while the folder only mirrors an MLflow run that is driven elsewhere
+    link_file = File("mlflow.json")  # written by the process that talks to MLflow, which must not write to the ledger
+    link_lock = File(".mlflow.lock")
 
     @property
     def pictures(self) -> list[Path]:
@@ -72,24 +93,6 @@ class SweepFolder:
     @property
     def run_id(self) -> str | None:
         return link.run_id if (link := self.link) else None
-
-    @classmethod
-    def create(cls, name: str, out: Location | None) -> Self:
-        """The folder of a new sweep: `out`, or a dated one under ./stability-runs."""
-        try:
-            if out is not None:
-                (path := Path(out).expanduser().absolute()).mkdir(parents=True, exist_ok=True)
-                return cls(path)
-            RUNS.mkdir(exist_ok=True)
-            stem = f"{slug(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
-            for suffix in ("", *(f"-{number}" for number in range(2, 1000))):
-                with contextlib.suppress(FileExistsError):
-                    (path := RUNS.absolute() / f"{stem}{suffix}").mkdir()
-                    return cls(path)
-            raise FileExistsError(0, "too many sweeps started in one second")
-        except OSError as error:
-            where = out or RUNS
-            raise InputError(f"Cannot create a folder at {where}: {error.strerror}. Choose one with --out.") from None
 
     def refuse_users_files(self, *files: Path) -> None:
         """Raise if any of these exist, since the sweep is about to take their names for itself."""

@@ -1,6 +1,7 @@
 """Turn a TARGET (a script, a config file, a function or an example's name) and overrides into a job."""
 
 import ast
+import math
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -12,12 +13,15 @@ from pydantic import ValidationError
 
 from sweeps import examples
 from sweeps.config.document import Document, Problem, read_document
-from sweeps.config.schema import Config, did_you_mean, problems_of
+from sweeps.config.schema import MAX_STEPS, Config, did_you_mean, problems_of
 from sweeps.errors import InputError
+from sweeps.folder.incident import IncidentFolder
 from sweeps.project.workload import Workload
 
 Target = str | os.PathLike[str] | Callable[..., Any]
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+# A burst from an incident's state runs this many times as far as the failure lay.
+PAST_FAILURE = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +39,8 @@ class Job:
 
 def load_job(target: Target, overrides: Mapping[str, Any] | None = None) -> Job:
     """Raises one InputError that lists everything wrong with the config."""
-    path = None if callable(target) else _config_path(os.fspath(target))
+    named = None if callable(target) else IncidentFolder.named(os.fspath(target))
+    path = None if callable(target) or named else _config_path(os.fspath(target))
     if path:
         document = read_document(path)
     else:
@@ -44,6 +49,9 @@ def load_job(target: Target, overrides: Mapping[str, Any] | None = None) -> Job:
     given = {key: value for key, value in (overrides or {}).items() if value is not None}
     document.values |= given
     document.lines = {place: line for place, line in document.lines.items() if not (place and place[0] in given)}
+
+    incident = _incident_in(document.values, path.parent if path else Path())
+    document.values = _starting_at(incident) | document.values if incident else document.values
 
     problems, config, workload = list(document.problems), None, None
     try:
@@ -54,6 +62,8 @@ def load_job(target: Target, overrides: Mapping[str, Any] | None = None) -> Job:
     try:
         if callable(target):
             workload = Workload.of_function(target)
+        elif incident:
+            workload = _locate_incident(incident)
         elif isinstance(text, str):
             workload = _locate(text.strip(), data if isinstance(data, str) else None, path.parent if path else Path())
     except InputError as error:
@@ -73,6 +83,37 @@ def load_job(target: Target, overrides: Mapping[str, Any] | None = None) -> Job:
     if problems or config is None or workload is None:
         raise InputError(_listing(problems, document, path))
     return Job(config=config, workload=workload, config_file=str(path.resolve()) if path else None)
+
+
+def _incident_in(values: Mapping[str, Any], base: Path) -> IncidentFolder | None:
+    text = values.get("workload")
+    return IncidentFolder.named(str(base / Path(text.strip()).expanduser())) if isinstance(text, str) else None
+
+
+def _starting_at(folder: IncidentFolder) -> dict[str, Any]:
+    """The config's defaults for an incident: the same call of `fit`, and bursts that get well past the failure."""
+    incident = folder.read()
+    if incident.state_step is None:
+        raise InputError(f"The run in {folder} broke before a healthy state was kept. Sweep the script itself.")
+    reach = PAST_FAILURE * (incident.failure_step - incident.state_step)
+    steps = (
+        {"steps": min(math.ceil(reach / 100) * 100, MAX_STEPS)} if reach > Config.model_fields["steps"].default else {}
+    )
+    return steps | ({"args": list(incident.launch.args), "fit": incident.launch.fit} if incident.launch else {})
+
+
+def _locate_incident(folder: IncidentFolder) -> Workload:
+    if launch := folder.read().launch:
+        found = _locate(launch.script, None, Path(launch.folder))
+        return replace(
+            found, function="", incident=str(folder), folders=tuple(dict.fromkeys([launch.folder, *found.folders]))
+        )
+    if not (folder.checkpoint.is_file() and folder.recent.is_file()):
+        raise InputError(
+            f"The run in {folder} came from no script, and its model or its batches could not be saved. "
+            "Write a function that loads its weights and returns the model and its data, and sweep that."
+        )
+    return replace(_locate(str(folder.checkpoint), str(folder.recent), Path()), incident=str(folder))
 
 
 def _config_path(text: str) -> Path | None:

@@ -37,6 +37,7 @@ class Workload:
     function: str  # empty for a script and a saved model
     or_script: bool = False  # whether the file is run as a script if `function` turns out to be no workload
     data: str | None = None
+    incident: str | None = None  # the folder of the state from which runs start
     folders: tuple[str, ...] = ()  # working directories to try in turn, for the user's relative paths
     search_path: tuple[str, ...] = ()
     pickled: bytes | None = field(default=None, repr=False)  # travels to workers, and is never stored

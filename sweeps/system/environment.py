@@ -29,7 +29,7 @@ HOME_FOLDERS = {
 # The variable in which a worker, which sees one card, finds how many its machine has.
 NODE_GPUS = "STABILITY_NODE_GPUS"
 # Python looks for garbage after every 700 new objects, which takes a fifth of the time to import a large library.
-OBJECTS_PER_COLLECTION = 50_000
+USUAL_COLLECTION, OBJECTS_PER_COLLECTION = 700, 50_000
 
 
 def child_environment() -> dict[str, str]:

@@ -89,7 +89,7 @@ def open_run(client: MlflowClient, folder: SweepFolder) -> Run:
     with FileLock(folder.link_lock):  # a killed driver's publisher may still be at it
         run = run_by_id(client, folder.run_id)
         if run is None:
-            experiment = _experiment_id(client, config["mlflow"].get("experiment") or DEFAULT_EXPERIMENT)
+            experiment = experiment_id(client, config["mlflow"].get("experiment") or DEFAULT_EXPERIMENT)
             found = client.search_runs([experiment], f"tags.`{SWEEP_ID_TAG}` = '{sweep_id}'", max_results=1)
             run = (
                 found[0]
@@ -117,7 +117,7 @@ def link(folder: SweepFolder, run: Run) -> None:
         write_whole(folder.link_file, json.dumps(asdict(found)))
 
 
-def _experiment_id(client: MlflowClient, name: str) -> str:
+def experiment_id(client: MlflowClient, name: str) -> str:
     file = store.sqlite_file(os.environ[store.VARIABLE])
     # A SQLite store keeps its artifacts beside it, and not in whichever folder the first sweep started in.
     artifacts = file.with_name(ARTIFACTS).as_uri() if file else None

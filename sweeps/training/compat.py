@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -64,3 +65,10 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 # Calls the user's code as `fit` does. Keras 2 lets AutoGraph convert the `if` and `for` statements in it.
 call_as_fit = tf.autograph.to_graph(_call) if KERAS_2 else _call
+
+
+def step_of(model: Any) -> Callable[[Any], Any]:
+    """`train_step` as `fit` calls it. One that is a `tf.function` is opened, since that would reuse its old graph."""
+    if "train_step" not in vars(model) and (opened := getattr(type(model).train_step, "python_function", None)):
+        return partial(tf.autograph.to_graph(_call), opened, model)
+    return partial(call_as_fit, model.train_step)

@@ -119,3 +119,28 @@ def before_batching(dataset: Any) -> Any | None:
             return None if "unbatch" in kind else earlier
         dataset = earlier
     return None
+
+
+def count_step(model: keras.Model) -> None:
+    """Keras 2 numbers TensorBoard's batches by a counter that its own training function advances."""
+    if (counter := getattr(model, "_train_counter", None)) is not None:
+        counter.assign_add(1)
+
+
+def unshuffled(dataset: Any) -> tuple[Any, bool] | None:
+    """A batched dataset without `shuffle` and `repeat`, and whether it had a `shuffle`. None if it cannot be remade."""
+    kind, sources = type(dataset).__name__.lower(), getattr(dataset, "_inputs", list)()
+    remade = [unshuffled(source) for source in sources]
+    if None in remade:
+        return None
+    inputs, shuffled = [one[0] for one in remade if one], any(one[1] for one in remade if one)
+    # A cache goes too, since it must not be filled from two iterators.
+    if kind.endswith(("shuffledataset", "repeatdataset", "prefetchdataset", "optionsdataset", "cachedataset")):
+        return inputs[0], shuffled or "shuffle" in kind
+    if all(new is old for new, old in zip(inputs, sources, strict=True)):
+        return dataset, False
+    if kind.endswith(("_mapdataset", "parallelmapdataset")) and hasattr(dataset, "_map_func"):
+        return inputs[0].map(dataset._map_func._func), shuffled
+    if kind.endswith(("_batchdataset", "parallelbatchdataset")) and hasattr(dataset, "_batch_size"):
+        return inputs[0].batch(dataset._batch_size), shuffled
+    return None

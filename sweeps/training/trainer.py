@@ -11,6 +11,7 @@ from stability.diagnosis import Diagnosis
 from sweeps.config import Config
 from sweeps.config.schema import MIN_STEPS
 from sweeps.errors import InputError
+from sweeps.folder.incident import IncidentFolder
 from sweeps.project.workload import users_code
 from sweeps.tasks import CONFIRM_FACTOR, Burst, Diagnose, Profile, StopRule
 from sweeps.training import internals
@@ -21,66 +22,99 @@ from sweeps.training.burst.rig import Rig
 from sweeps.training.checks import diagnose_model
 from sweeps.training.compat import accumulation_steps, keras
 from sweeps.training.data.streams import FUNCTION_HINT
-from sweeps.training.model.built import OWN_LOOP_HINT, Build, build_from_call, build_workload, is_stateful
+from sweeps.training.model.built import OWN_LOOP_HINT, Build, Built, build_from_call, build_workload, is_stateful
 from sweeps.training.model.fit_call import FitCall
 from sweeps.training.model.initial import draws, random_weights, redraw
 from sweeps.training.schedule import schedule_of
 from sweeps.training.script.places import places_of
+from sweeps.training.watch.long_run import watched_run
+from sweeps.training.watch.saving import examine_again, start_at
 
 
 class KerasTrainer(Rig):
     """Of a workload function, which is called again wherever a new model is needed."""
 
-    def __init__(self, build: Build, config: Config, stop_rule: StopRule | None = None) -> None:
+    def __init__(
+        self, build: Build, config: Config, stop_rule: StopRule | None = None, incident: IncidentFolder | None = None
+    ) -> None:
         super().__init__(build_workload(build, seed=config.seed), config, stop_rule)
-        self.build = build
+        self.build, self._incident = build, incident
         self._another = partial(build_workload, build, like=self.built, with_optimizer=False)
 
     def inspect(self, workers: int) -> Profile:
         self._another(seed=self.config.seed + 1)  # It refuses a function whose calls share weights.
-        return _profile(self, workers)
+        return _profile(self, workers, self._incident)
 
     def diagnose(self, task: Diagnose) -> Diagnosis:
-        return diagnose_model(partial(self._another, seed=self.config.seed), self.built, self.config, task)
+        build = partial(self._another, seed=self.config.seed)
+        diagnosis = diagnose_model(build, self.built, self.config, task)
+        return examine_again(self._incident, build(), diagnosis) if self._incident else diagnosis
 
     def confirm(self, burst: Burst) -> Trace:
         if self.why_plain:
             return self.through_fit(burst)
-        yardstick, fresh = self.yardstick, self._another(seed=burst.seed)
+        yardstick = self.yardstick
+        return fit_and_trace(self._fresh(burst), burst, yardstick)
+
+    def explain(self, burst: Burst) -> Diagnosis:
+        if self.why_plain:
+            return _explain_in_place(self, burst)
+        fresh = self._fresh(burst)
+        return watched_run(fresh, burst, fresh.source.fit_arguments(burst.settings.batch_size, burst.steps, burst.seed))
+
+    def _fresh(self, burst: Burst) -> Built:
+        fresh = self._another(seed=burst.seed)
         initializers = random_weights(fresh.model, fresh.origins)
         if draws(fresh.model, initializers) & self.first_draws or fresh.randomness & self.built.randomness:
             redraw(fresh.model, initializers, burst.seed)  # `build` fixes its own seed
             keras.utils.set_random_seed(burst.seed)
         apply_settings(fresh.model, burst.settings, replace(self.reach, within_steps=burst.steps))
-        return fit_and_trace(fresh, burst, yardstick)
+        return fresh
 
 
 class ScriptTrainer(Rig):
     """Of a script, whose top half may take minutes. So the one model that it made serves every task."""
 
     def __init__(
-        self, call: FitCall, again: Callable[[], FitCall], config: Config, stop_rule: StopRule | None = None
+        self,
+        call: FitCall,
+        again: Callable[[], FitCall],
+        config: Config,
+        stop_rule: StopRule | None = None,
+        incident: IncidentFolder | None = None,
     ) -> None:
-        super().__init__(build_from_call(call), config, stop_rule)
-        self._call, self._again = call, again
+        self._build = partial(build_from_call, start=incident and partial(start_at, incident))
+        super().__init__(self._build(call), config, stop_rule)
+        self._call, self._again, self._incident = call, again, incident
 
     def inspect(self, workers: int) -> Profile:
-        profile = _profile(self, workers)
+        profile = _profile(self, workers, self._incident)
         places = places_of(self._call, self.own, self.config.args, constant_rate=not profile.scheduled)
         return replace(profile, notes=(*self._call.notes, *profile.notes), script=places)
 
     def diagnose(self, task: Diagnose) -> Diagnosis:
         self.restart.restore()
         self.binders.set(self.own, self.config.steps)
-        return diagnose_model(
-            lambda: build_from_call(self._again(), like=self.built), self.built, self.config, task, in_place=True
+        diagnosis = diagnose_model(
+            lambda: self._build(self._again(), like=self.built), self.built, self.config, task, in_place=True
         )
+        return examine_again(self._incident, self.built, diagnosis) if self._incident else diagnosis
 
     def confirm(self, burst: Burst) -> Trace:
         return self.through_fit(burst)
 
+    def explain(self, burst: Burst) -> Diagnosis:
+        return _explain_in_place(self, burst)
 
-def _profile(rig: Rig, workers: int) -> Profile:
+
+def _explain_in_place(rig: Rig, burst: Burst) -> Diagnosis:
+    runs = rig.built.source.runs(burst.settings.batch_size, burst.steps, burst.seed, pad=False)
+    rig.start(burst.settings, burst.seed, burst.steps)
+    rig.clipper.densify, rig.clipper.xla = burst.settings.clip is not None, False
+    return watched_run(rig.built, burst, {"x": rig.plain_loop.dataset(runs), "shuffle": False})
+
+
+def _profile(rig: Rig, workers: int, incident: IncidentFolder | None) -> Profile:
     """The workload's own settings, which settings can take effect, and its compile mode."""
     model, source, config = rig.built.model, rig.built.source, rig.config
     updates = config.steps // accumulation_steps(internals.inner_optimizer(model))
@@ -102,7 +136,7 @@ def _profile(rig: Rig, workers: int) -> Profile:
         inert["batch_size"] = "a stateful RNN keeps a state for each row of a batch"
     elif source.fixed_batch_size:
         inert["batch_size"] = f"the batches differ in shape, so they cannot be cut anew. {FUNCTION_HINT}"
-    notes = [mode_note, _warmup_note(rig), rig.held_out.note]
+    notes = [incident and _incident_note(incident), mode_note, _warmup_note(rig), rig.held_out.note]
     if rig.why_plain:
         notes.append(f"Bursts ran through plain `fit`, which is slower, because {rig.why_plain}.")
     if rate_callbacks := ", ".join(rig.built.rate_callbacks):
@@ -140,6 +174,12 @@ def _profile(rig: Rig, workers: int) -> Profile:
         held_out=rig.held_out.kind,
         weight_shapes=tuple(tuple(weight.shape) for weight in model.weights),
     )
+
+
+def _incident_note(folder: IncidentFolder) -> str:
+    incident = folder.read()
+    note = f"Every run starts from the state before step {incident.state_step:,}, and is judged against the loss there."
+    return note + " There is no script, so the data is the run's last batches." * (not incident.launch)
 
 
 def _warmup_note(rig: Rig) -> str:

@@ -121,6 +121,10 @@ class LoopTrainer:
                 return gentle, self._losses(gentle, steps)
             raise
 
+    def explain(self, burst: Burst) -> Diagnosis:
+        """An own loop's steps cannot be run again one by one."""
+        return Diagnosis()
+
     def diagnose(self, task: Diagnose) -> Diagnosis:
         return diagnose_loop(self._train, self._config, task)
 

@@ -17,11 +17,12 @@ from filelock import FileLock
 from stability import Trace
 from stability.diagnosis import Diagnosis
 from sweeps.errors import InputError, NotAWorkloadError
+from sweeps.folder.incident import IncidentFolder
 from sweeps.project.job import Job
 from sweeps.project.numeric_guards import reports_non_finite
 from sweeps.project.workload import Workload
 from sweeps.system.environment import lent_home
-from sweeps.tasks import Burst, Diagnose, Failure, Inspect, Phase, Profile, Reply, StopRule, Task
+from sweeps.tasks import Burst, Diagnose, Explain, Failure, Inspect, Phase, Profile, Reply, StopRule, Task
 from sweeps.training import which_keras
 from sweeps.workers import own_loop
 
@@ -45,6 +46,9 @@ class Trainer(Protocol):
 
     def confirm(self, burst: Burst) -> Trace: ...
 
+    def explain(self, burst: Burst) -> Diagnosis:
+        """The post-mortem of a confirmation run that failed."""
+
 
 class Runner:
     """Loads the workload once, and turns whatever a task raises into a Failure."""
@@ -54,6 +58,7 @@ class Runner:
         self._trainer: Trainer | None = None
         self._load_error: Exception | None = None
         self._folder = str(Path.cwd())
+        self._incident = IncidentFolder(Path(job.workload.incident)) if job.workload.incident else None
 
     def prepare(self) -> None:
         """Load the workload if that has not been tried. An error is kept for the tasks that follow."""
@@ -81,6 +86,8 @@ class Runner:
                     reply = replace(reply, profile=trainer.inspect(task.workers))
                 elif isinstance(task, Diagnose):
                     reply = replace(reply, diagnosis=trainer.diagnose(task))
+                elif isinstance(task, Explain):
+                    reply = replace(reply, diagnosis=trainer.explain(task.burst))
                 elif task.phase is Phase.COMPARE:
                     trace, losses = trainer.compare(task)
                     reply = replace(reply, trace=trace, held_out_losses=losses)
@@ -138,7 +145,7 @@ class Runner:
         which_keras.adopt_for(function)
         from sweeps.training.trainer import KerasTrainer
 
-        return KerasTrainer(function, config, self._stop_rule)
+        return KerasTrainer(function, config, self._stop_rule, self._incident)
 
     def _open_script(self) -> Trainer:
         from sweeps.training.model.fit_call import FitCall
@@ -155,7 +162,7 @@ class Runner:
             call = run()
         from sweeps.training.trainer import ScriptTrainer
 
-        return ScriptTrainer(call, run, config, self._stop_rule)
+        return ScriptTrainer(call, run, config, self._stop_rule, self._incident)
 
 
 @contextlib.contextmanager

@@ -71,7 +71,7 @@ class PlainLoop:
             warnings.simplefilter("ignore")  # The last execution may be short, which Keras takes for too little data.
             inspect.unwrap(keras.Model.fit)(  # It is unwrapped, so that MLflow's autologging does not see it.
                 model,
-                self._dataset(runs),
+                self.dataset(runs),
                 steps_per_epoch=sum(run.stop - run.start for run in runs),
                 shuffle=False,
                 verbose=0,
@@ -82,7 +82,7 @@ class PlainLoop:
             self._functions[mode, key] = model.train_function
         return np.concatenate(parts).astype(np.float64)
 
-    def _dataset(self, runs: Sequence[Run]) -> tf.data.Dataset:
+    def dataset(self, runs: Iterable[Run]) -> tf.data.Dataset:
         def each_batch() -> Iterator[tuple[Any, ...]]:
             for run in runs:
                 chunk = [tensor.numpy() for tensor in batches.leaves(run.chunk)]

@@ -127,12 +127,12 @@ class Control:
             if time.monotonic() > deadline or self.take(piece, mode=self.plain_mode).reading.failed:
                 return
 
-    def responsible(self, taken: Taken) -> list[int]:
+    def responsible(self, taken: Taken, is_bad: Callable[[Reading], bool] = lambda one: one.failed) -> list[int]:
         """The rows that make a sound batch fail, each on its own. The batch keeps its size, which BatchNorm needs."""
         piece, sound = taken.piece, self._sound.get(taken.piece.shapes)
 
         def fails(tried: Piece) -> bool:
-            return self.step.run(tried.batch, mode=taken.mode, seed=taken.seed).failed
+            return is_bad(self.step.run(tried.batch, mode=taken.mode, seed=taken.seed))
 
         if sound is None or len(sound) < max(len(piece), 2):
             return [int(row) for place, row in enumerate(piece.rows) if fails(piece.cut([place] * len(piece)))]

@@ -56,7 +56,7 @@ class Examination:
         self._in_use = {int(size) for size in axis.points} if axis else {own}
         lows = {scale for scale in (min(INIT_SCALE.usual), swept_scales.low) if scale < 1}
         self._smaller, self._larger = sorted(lows, reverse=True), [swept_scales.high] * (swept_scales.high > 1)
-        self._step = Step(built, graphs.Names(built.model, swept.model))
+        self._step = Step(built.model, source.spec, built.origins, graphs.Names(built.model, swept.model))
         self._control = Control(self._step, mode=users_mode(built, config), batch_size=size)
         half = any(layer.compute_dtype == "float16" for layer in internals.all_layers(built.model))
         self._values = ValueScan(source.sample(), size, largest=float(np.finfo(np.float16 if half else np.float32).max))

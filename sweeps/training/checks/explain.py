@@ -96,10 +96,11 @@ def explain_failures(
     return explained
 
 
-def describe(step: Step, taken: Taken) -> Explained:
-    """What went wrong in one step, without its rows."""
+def describe(step: Step, taken: Taken, occasion: str = "") -> Explained:
+    """What went wrong in one step, without its rows. `occasion` says when, for a step that is not the control's."""
     reading = taken.reading
     at = "On a batch at rate 0" if taken.number is None else f"At step {taken.number} of a run at rate 0"
+    at, always = occasion or at, "" if occasion else " at any rate"
     if reading.error is None and taken.mode == "xla":  # XLA gives NaN where a graph raises and says why
         plain = step.run(taken.piece.batch, mode="graph", seed=taken.seed)
         if plain.error:
@@ -138,7 +139,7 @@ def describe(step: Step, taken: Taken) -> Explained:
     tensor = reading.broken or ""
     finding = Finding(
         code=cause.code,
-        message=f"{tensor.replace('the', 'The', 1) if tensor.startswith('the ') else tensor} is not finite at any rate"
+        message=f"{tensor.replace('the', 'The', 1) if tensor.startswith('the ') else tensor} is not finite{always}"
         + (f": {where}, " if where else ": ")
         + f"{cause.what}.",
         evidence=evidence,

@@ -65,7 +65,7 @@ def leaf_names(nest: Any, name: str) -> Iterator[str]:
         yield name
 
 
-def _row_peaks(array: Any) -> Any:
+def row_peaks(array: Any) -> Any:
     """Each row's largest magnitude; NaN if it holds one."""
     flat = array.reshape(len(array), -1)
     return np.maximum(flat.max(axis=1, initial=0), -flat.min(axis=1, initial=0).astype(float))
@@ -76,7 +76,7 @@ class ArrayScan:
 
     def __init__(self, name: str, index: int, sample: Sequence[Any], batch_size: int, *, largest: float) -> None:
         self.name, self._index = name, index
-        peaks = np.concatenate([_row_peaks(array) for array in sample])
+        peaks = np.concatenate([row_peaks(array) for array in sample])
         peaks = peaks[np.isfinite(peaks) & (peaks > 0)]
         self._usual = float(np.median(peaks)) if len(peaks) else 1.0
         self._limit = min(max(self._usual, 1.0) * EXTREME_FACTOR, largest)
@@ -85,7 +85,7 @@ class ArrayScan:
 
     def add(self, piece: Piece) -> None:
         array = batches.leaves(piece.batch)[self._index]
-        peaks = _row_peaks(array)
+        peaks = row_peaks(array)
         if (peaks <= self._limit).all():
             return
         broken = ~np.isfinite(peaks)

@@ -22,11 +22,11 @@ from sweeps.training.burst.loop import step_loss
 from sweeps.training.checks import gauges, graphs, unreachable
 from sweeps.training.checks.gauges import Gauge, LossCall
 from sweeps.training.checks.graphs import Names
-from sweeps.training.compat import KERAS_2, call_as_fit, is_float, raw
+from sweeps.training.compat import KERAS_2, call_as_fit, keras, raw
 from sweeps.training.data import batches
 from sweeps.training.data.batches import Batch
-from sweeps.training.model.built import Built
-from sweeps.training.model.initial import draw, random_weights, seed_states
+from sweeps.training.model.initial import draw, layer_statistics, random_weights, seed_states
+from sweeps.training.model.origins import Origins
 
 # Loss scaling backs off until gradients fit float16, so they count as non-finite only at each of these scales.
 LOSS_SCALES = (1.0, 2.0**-7, 2 * SPENT_LOSS_SCALE)
@@ -66,16 +66,10 @@ class Traced:
 class Step:
     """Runs steps on a model of its own. The same batch and seed give the same reading, dropout included."""
 
-    def __init__(self, built: Built, names: Names) -> None:
-        self.model, self.names, self.spec = built.model, names, built.source.spec
-        model = built.model
-        frozen = {id(w) for layer in internals.all_layers(model) if not layer.trainable for w in layer.weights}
-        self.statistics = [
-            weight
-            for weight in model.non_trainable_weights
-            if id(weight) not in frozen and is_float(weight) and _is_finite(weight)
-        ]
-        drawn = random_weights(model, built.origins)
+    def __init__(self, model: keras.Model, spec: Batch, origins: Origins, names: Names) -> None:
+        self.model, self.names, self.spec = model, names, spec
+        self.statistics = layer_statistics(model)
+        drawn = random_weights(model, origins)
         self._drawn = [model.weights[index] for index in drawn]
         self._initializers = dict(zip(map(id, self._drawn), drawn.values(), strict=True))
         self._trainable, self._states = model.trainable_weights, seed_states(model)
@@ -314,7 +308,3 @@ def _exact_softmax() -> contextlib.AbstractContextManager[Any]:
         return shares * 0 + 1 if axis in (None, -1) and shares.shape.rank and shares.shape[-1] == 1 else shares
 
     return mock.patch.object(tf.nn, "softmax", softmax)
-
-
-def _is_finite(weight: Any) -> bool:
-    return bool(tf.reduce_all(tf.math.is_finite(raw(weight))))

@@ -240,6 +240,10 @@ class StreamSource:
         self.shapes_vary = self.fixed_batch_size = self.bare = False
         self.spec: Batch = ()
 
+    @property
+    def given(self) -> Any:
+        return self._data
+
     def survey(self) -> None:
         """Read the stream's start, to learn its batch size and shapes and to keep a sample."""
         readable = _readable(self.reader(self.own_batch_size))

@@ -26,6 +26,8 @@ from sweeps.training.model.origins import Origins
 from sweeps.training.model.rate_callbacks import adopt_rates
 
 Build = Callable[[], Any]
+# Puts a model into the state from which its runs start, and returns that state's epoch.
+Start = Callable[[keras.Model], int]
 
 FIT_KEYS = {"x", "y", "sample_weight", "class_weight", "batch_size", "shuffle", "validation_data", "validation_split"}
 FIT_KEYS |= {"callbacks", "epochs", "initial_epoch", "steps_per_epoch"}
@@ -66,7 +68,7 @@ def build_workload(build: Build, *, seed: int, like: Built | None = None, with_o
     return replace(built, randomness=states)
 
 
-def build_from_call(call: FitCall, *, like: Built | None = None) -> Built:
+def build_from_call(call: FitCall, *, like: Built | None = None, start: Start | None = None) -> Built:
     """What a script passed to `fit`. Its generator cannot be made again, so what it yields is kept."""
     x = call.arguments.get("x")
     arguments = call.arguments | (
@@ -75,7 +77,7 @@ def build_from_call(call: FitCall, *, like: Built | None = None) -> Built:
     _check_model(call.model, None, "the script")
     keras.mixed_precision.set_global_policy(call.policy)  # Each thread has its own, and layers may yet be made.
     call.model.train_function = None
-    return _prepared(call.model, arguments, call.origins, None, like, with_optimizer=True)
+    return _prepared(call.model, arguments, call.origins, None, like, with_optimizer=True, start=start)
 
 
 def _prepared(
@@ -85,6 +87,7 @@ def _prepared(
     reopen: Callable[[], Any] | None,
     like: Built | None,
     with_optimizer: bool,
+    start: Start | None = None,
 ) -> Built:
     arguments = _with_validation_split(arguments)
     with users_code("Reading the data"):
@@ -106,6 +109,8 @@ def _prepared(
             _create_optimizer_state(model, example)
     if not model.trainable_weights:
         raise InputError("The model has no trainable weights. Unfreeze the layers that should learn.")
+    if start:
+        arguments = arguments | {"initial_epoch": start(model)}
     given = callbacks.listed(arguments.get("callbacks"))
     if setting := list(filter(callbacks.sets_rate, given)):
         first_epoch = arguments.get("initial_epoch") or 0
@@ -242,13 +247,9 @@ def _check_model(model: keras.Model, earlier: Built | None, name: str) -> None:
         raise InputError(
             f"Keras runs on {keras.backend.backend()} here. Set KERAS_BACKEND=tensorflow. Or: {OWN_LOOP_HINT}"
         )
-    if model.distribute_strategy is not tf.distribute.get_strategy() or tf.distribute.has_strategy():
+    if is_distributed(model):
         raise InputError(f"The model is under `tf.distribute`, and a burst runs on one device. {OWN_LOOP_HINT}")
-    held = [item for layer in internals.all_layers(model) for value in vars(layer).values() for item in _items(value)]
-    optimizers = {id(item) for item in held if isinstance(item, OPTIMIZERS)}
-    own = {id(item) for value in vars(model).values() for item in _items(value)} & optimizers
-    several = isinstance(getattr(model, "optimizer", None), getattr(keras.optimizers, "MultiOptimizer", ()))
-    if several or len(optimizers if has_own_step(model) else own) > 1:
+    if has_several_optimizers(model):
         raise InputError(
             f"The model has several optimizers, so `learning_rate` could mean any of theirs. {OWN_LOOP_HINT}"
         )
@@ -261,6 +262,18 @@ def _check_model(model: keras.Model, earlier: Built | None, name: str) -> None:
                 f"Two calls of {name} share trainable weights or an optimizer, so runs would not start afresh. "
                 f"Create the model and its optimizer inside {name}."
             )
+
+
+def is_distributed(model: keras.Model) -> bool:
+    return model.distribute_strategy is not tf.distribute.get_strategy() or bool(tf.distribute.has_strategy())
+
+
+def has_several_optimizers(model: keras.Model) -> bool:
+    held = [item for layer in internals.all_layers(model) for value in vars(layer).values() for item in _items(value)]
+    optimizers = {id(item) for item in held if isinstance(item, OPTIMIZERS)}
+    own = {id(item) for value in vars(model).values() for item in _items(value)} & optimizers
+    several = isinstance(getattr(model, "optimizer", None), getattr(keras.optimizers, "MultiOptimizer", ()))
+    return several or len(optimizers if has_own_step(model) else own) > 1
 
 
 def _items(value: Any) -> list[Any]:

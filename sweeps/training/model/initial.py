@@ -110,6 +110,22 @@ def seed_states(model: keras.Model) -> list[Any]:
     return list({id(variable): variable for variable in model.variables if id(variable) not in weights}.values())
 
 
+def layer_statistics(model: keras.Model) -> list[Any]:
+    """The weights that a forward pass may change, as BatchNorm's. One that is infinite already may be a mask."""
+    frozen = (weight for layer in internals.all_layers(model) if not layer.trainable for weight in layer.weights)
+    others = set(map(id, (*frozen, *metric_variables(model))))
+    return [w for w in model.non_trainable_weights if id(w) not in others and is_float(w) and is_finite(w)]
+
+
+def metric_variables(model: keras.Model) -> list[Any]:
+    return [variable for metric in model.metrics for variable in metric.variables]
+
+
+def is_finite(weight: Any) -> bool:
+    with tf.init_scope():
+        return bool(tf.reduce_all(tf.math.is_finite(raw(weight))))
+
+
 def draws(model: keras.Model, drawn: Iterable[int]) -> set[bytes]:
     """Fingerprints of the drawn weights and the dropout seeds. Two builds share some if `build` fixes its own seed."""
     weights = model.weights

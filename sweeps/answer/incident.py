@@ -1,0 +1,31 @@
+"""A watched run's failure in plain words."""
+
+from stability.diagnosis import counted
+from sweeps.answer.summary import Section
+from sweeps.folder.incident import Fault, Incident
+
+FAULTS = {
+    Fault.DATA: "The data is at fault.",
+    Fault.ARITHMETIC: "The model's arithmetic is at fault.",
+    Fault.SETTINGS: "The settings are at fault.",
+    Fault.UNKNOWN: "The cause is unknown.",
+}
+
+
+def when(incident: Incident) -> str:
+    """Keras prints epochs from 1."""
+    late = f"; that was clear by step {incident.noticed_step:,}" * (incident.noticed_step > incident.failure_step)
+    return f"At step {incident.failure_step:,}{late}, in epoch {incident.epoch + 1}"
+
+
+def post_mortem(incident: Incident) -> list[Section]:
+    sections = [Section("Broke", f"{when(incident)}. {FAULTS[incident.fault]}")]
+    for index, finding in enumerate(incident.findings):
+        at = f"At step {finding.step:,}: " if index and finding.step is not None else ""
+        sections.append(Section("Also" if index else "Cause", f"{at}[{finding.code}] {finding.message}"))
+        sections += [Section("Evidence", finding.evidence), Section("Remedy", finding.remedy)] * (not index)
+    skips = sum(one.action == "skip" for one in incident.recoveries)
+    done = [f"skipped {skips:,} batch{'es' * (skips > 1)}"] * bool(skips)
+    done += [f"rolled back {counted(len(incident.recoveries) - skips, 'time')}"] * (len(incident.recoveries) > skips)
+    recovery = f"Recovery {' and '.join(done)}. " * bool(done)
+    return [*sections, Section("Run", recovery + (incident.ending or "Training went on to its end."))]

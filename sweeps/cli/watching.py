@@ -1,0 +1,108 @@
+"""The command that watches a real run."""
+
+import contextlib
+import gc
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from stability import Outcome
+from sweeps import examples
+from sweeps.cli import options
+from sweeps.cli.output import json_text
+from sweeps.errors import InputError, ScriptInterrupted, SweepError
+from sweeps.system.environment import USUAL_COLLECTION
+
+if TYPE_CHECKING:
+    from sweeps.watching.script import Watched
+
+app = typer.Typer()
+
+
+@app.command(epilog=options.examples("stability watch train.py --recover -- --epochs 90", "stability watch mobilenet"))
+def watch(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A script or notebook, its config, or an example.")],
+    args: options.Args = None,
+    fit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Watch only the Nth call of `fit`.")] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="An incident's folder. Default: a new one in ./stability-runs.")
+    ] = None,
+    use: Annotated[str | None, typer.Option(metavar="SWEEP", help="Train with this sweep's recommendation.")] = None,
+    recover: Annotated[
+        bool, typer.Option("--recover", help="Skip a bad batch, or roll back and lower the rate, and go on.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Run a script as `python` would, and stop and explain a `fit` that breaks."""
+    from sweeps.watching.script import watch_script
+    from sweeps.watching.using import recommendation_of
+
+    path, given = _script(script, args or [])
+    if out and os.path.isfile(out):  # noqa: PTH113 - it takes any text
+        raise InputError(f"--out {out} is a file. Name a folder.")
+    prepare = recommendation_of(use) if use else None
+    gc.set_threshold(USUAL_COLLECTION)
+    # What the script prints at its exit must not follow the JSON either, so the standard output stays redirected.
+    answer = os.fdopen(os.dup(1), "w") if as_json else None
+    if answer:
+        os.dup2(2, 1)
+    try:
+        watched = watch_script(path, given, out=out, recover=recover, only_fit=fit, prepare=prepare)
+    except KeyboardInterrupt as interrupt:
+        raise ScriptInterrupted from interrupt
+    status, problem = _status(watched, path.name)
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    if problem or not watched.incidents:
+        typer.echo(f"stability: {problem or 'Training ended healthy.'}", err=True)
+    if answer:
+        with answer:
+            print(json_text(_values(watched, status, problem)), file=answer)
+    raise typer.Exit(status)
+
+
+def _script(text: str, args: list[str]) -> tuple[Path, list[str]]:
+    if bundled := examples.late_scripts().get(text.lower()):
+        return bundled, args
+    from sweeps.project.job import load_job
+
+    job = load_job(text, {"args": args or None})
+    if not job.workload.or_script or job.workload.incident:
+        raise InputError(
+            f"{text} is not a script. Name the .py or .ipynb file that calls `fit`, or one of the examples "
+            f"{', '.join(examples.late_scripts())}. In code, give `fit` the callback `sweeps.Watch()`."
+        )
+    return Path(job.workload.source), list(job.config.args)
+
+
+def _status(watched: "Watched", name: str) -> tuple[int, str]:
+    if (telling := watched.telling) and telling[0].stopped:
+        return 1, ""
+    if watched.error:
+        return (InputError if watched.bad_input else SweepError).exit_status, f"{name} failed. {watched.error}"
+    if not watched.fits:
+        return (
+            InputError.exit_status,
+            f"{name} ended without that call of a Keras model's `fit`, so nothing was watched.",
+        )
+    return 0, "Training ended, but some of it was not watched." * bool(watched.unwatched)
+
+
+def _values(watched: "Watched", status: int, problem: str) -> dict[str, Any]:
+    incident, folder = watched.telling or (None, None)
+    broke = incident and incident.stopped
+    return {
+        "outcome": incident.outcome if incident and broke else Outcome.ERROR if status else Outcome.STABLE,
+        "failure_step": incident and incident.failure_step,
+        "noticed_step": incident and incident.noticed_step,
+        "fault": incident and incident.fault,
+        "curable": incident.curable if incident else True,
+        "findings": [asdict(finding) for finding in incident.findings] if incident else [],
+        "folder": folder and str(folder),
+        "recoveries": [asdict(one) for each, _ in watched.incidents for one in each.recoveries],
+        "watched": bool(watched.fits) and not watched.unwatched,
+    } | ({"error": problem} if status and problem else {})

@@ -1,0 +1,61 @@
+"""`python -m sweeps.tracking.incident_run FOLDER [RUN_ID]` draws an incident's picture and logs it to MLflow.
+
+It is a process of its own, so that the user's Matplotlib and MLflow stay as they are. It prints the run's id.
+"""
+
+import math
+import sys
+import time
+from pathlib import Path
+
+from sweeps.answer.incident import post_mortem
+from sweeps.answer.summary import laid_out
+from sweeps.folder.incident import Incident, IncidentFolder
+from sweeps.report.lead_up import lead_up_picture
+
+# MLflow takes this many values in one call.
+BATCH = 1000
+
+
+def log(folder: IncidentFolder, incident: Incident, users_run: str | None) -> str:
+    """As a child of the user's own run, if they have one. The checkpoint and the batch stay on this disk."""
+    from mlflow.entities import Metric
+
+    from sweeps.tracking.connection import DEFAULT_EXPERIMENT, connect, experiment_id, run_by_id
+
+    client, first = connect(), incident.findings[0]
+    parent = run_by_id(client, users_run)
+    tags = {
+        "stability.incident": str(folder),
+        "stability.outcome": str(incident.outcome),
+        "stability.fault": str(incident.fault),
+        "stability.finding": first.code,
+        "stability.failure_step": str(incident.failure_step),
+    } | ({"mlflow.parentRunId": parent.info.run_id} if parent else {})
+    experiment = parent.info.experiment_id if parent else experiment_id(client, DEFAULT_EXPERIMENT)
+    run_id = str(client.create_run(experiment, run_name=folder.path.name, tags=tags).info.run_id)
+    now = int(1000 * time.time())
+    metrics = [
+        Metric(name, value, now, step)  # type: ignore[no-untyped-call]
+        for name, values in (("loss", incident.losses), ("gradient_norm", incident.norms))
+        for step, value in zip(incident.steps, values, strict=True)
+        if value is not None
+    ]
+    for start in range(math.ceil(len(metrics) / BATCH)):
+        client.log_batch(run_id, metrics=metrics[start * BATCH : (start + 1) * BATCH])
+    client.log_text(run_id, laid_out(post_mortem(incident)), "post_mortem.txt")
+    for file in (folder.picture, folder.record):
+        client.log_artifact(run_id, str(file))
+    client.set_terminated(run_id, "FAILED" if incident.stopped else "FINISHED")
+    return run_id
+
+
+def main(path: str, users_run: str | None = None) -> None:
+    folder = IncidentFolder(Path(path))
+    incident = folder.read()
+    folder.picture.write_bytes(lead_up_picture(incident))
+    print(log(folder, incident, users_run))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Watching a real call of `fit`: the guarded step, its post-mortem and recovery."""

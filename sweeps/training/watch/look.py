@@ -1,0 +1,60 @@
+"""A look at the model in the middle of a run, which leaves every variable as it was."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stability.vitals import Look
+from sweeps.training import internals
+from sweeps.training.compat import keras
+from sweeps.training.data import batches
+from sweeps.training.model.initial import layer_statistics
+from sweeps.training.watch.state import volatile_variables
+
+
+class Looker:
+    """It gives None for a model that cannot be called or scored outside its `train_step`."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model, self._works = model, True
+        # BatchNorm's averages may lag so far that a healthy model's output is constant at inference.
+        self._training = bool(layer_statistics(model))
+        self._function = tf.function(self._look, autograph=False, reduce_retracing=True)
+
+    def __call__(self, taken: Sequence[Any]) -> Look | None:
+        """The mean over these batches."""
+        try:
+            return Look(*np.mean([self._function(one) for one in taken], axis=0).tolist()) if self._works else None
+        except Exception as error:
+            self._works = isinstance(error, tf.errors.OpError)  # That is about one batch, and not about the model.
+            return None
+
+    def _look(self, batch: Any) -> tf.Tensor:
+        model, (x, y, weights) = self._model, keras.utils.unpack_x_y_sample_weight(batch)
+        saved = [(variable, variable.read_value()) for variable in volatile_variables(model)]
+
+        def undo() -> None:
+            for variable, value in saved:
+                variable.assign(value, read_value=False)
+
+        def loss_of(outputs: Any) -> tf.Tensor:
+            loss = internals.total_loss(model, x, y, outputs, weights, training=self._training)
+            return tf.reduce_mean(tf.cast(loss, tf.float32))
+
+        def mean_of(output: Any) -> Any:
+            mean = tf.broadcast_to(tf.reduce_mean(output, axis=0, keepdims=True), tf.shape(output))
+            return internals.with_mask_of(output, mean)
+
+        # Dropout draws the same masks in both passes, so only the inputs make them differ.
+        swapped = batches.each(lambda part: tf.gather(part, tf.roll(tf.range(tf.shape(part)[0]), 1, 0)), x)
+        others = internals.forward(model, swapped, training=self._training)
+        undo()
+        outputs = internals.forward(model, x, training=self._training)
+        losses = loss_of(outputs), loss_of(batches.each(mean_of, outputs))
+        undo()
+        pairs = [[tf.cast(one, tf.float32) for one in batches.leaves(nest)] for nest in (outputs, others)]
+        spread = tf.add_n([tf.reduce_mean(tf.square(one - other)) for one, other in zip(*pairs, strict=True)])
+        size = tf.add_n([tf.reduce_mean(tf.square(one)) for one in pairs[0]])
+        return tf.stack([*losses, tf.sqrt(spread / 2), tf.sqrt(size)])

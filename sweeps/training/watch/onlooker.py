@@ -1,0 +1,55 @@
+"""Measure steps from outside, where Keras's training function must stay: under `tf.distribute`, or in a GAN."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from sweeps.errors import InputError
+from sweeps.training.burst.loop import loss_in
+from sweeps.training.compat import KERAS_2, is_float, keras
+from sweeps.training.model.built import has_own_step, has_several_optimizers, is_distributed
+from sweeps.training.model.initial import metric_variables
+from sweeps.training.watch.guard import Measured, total
+
+
+def why_from_outside(model: keras.Model) -> str:
+    """Why the step cannot be replaced by a guarded one; empty if it can."""
+    if is_distributed(model):
+        return "it runs under `tf.distribute`"
+    if model.optimizer is None or has_several_optimizers(model):
+        return "the model has several optimizers"
+    if type(model).make_train_function is not keras.Model.make_train_function:
+        return "the model makes its own training function"
+    return "Keras tunes its `steps_per_execution`" if KERAS_2 and model.autotune_steps_per_execution else ""
+
+
+class Onlooker:
+    def __init__(self, model: keras.Model) -> None:
+        self._model, self._averaged, self._rivals = model, not has_own_step(model), has_several_optimizers(model)
+        self.new_epoch()
+
+    def new_epoch(self) -> None:
+        self._count, self._mean = 0, 0.0
+
+    def measure(self, logs: Any) -> Measured:
+        try:
+            mean = float(np.mean(loss_in(logs)))
+        except InputError:
+            mean = float(sum(np.mean(value) for name, value in logs.items() if "loss" in name.lower()))
+        self._count += 1
+        loss = self._count * mean - (self._count - 1) * self._mean if self._averaged else mean
+        self._mean = mean
+        sound = math.isfinite(mean) and math.isfinite(self._total().numpy())
+        # The losses of rival networks rise and fall in health, so only their being finite counts.
+        return Measured(0.0 if self._rivals and sound else loss, sound=sound, intact=sound)
+
+    @cached_property
+    def _total(self) -> Any:
+        """A frozen infinity may be a mask."""
+        metrics = set(map(id, metric_variables(self._model)))
+        weights = [one for one in self._model.weights if is_float(one) and id(one) not in metrics]
+        watched = [one for one in weights if one.trainable or "moving" in one.name or np.isfinite(one.numpy()).all()]
+        return tf.function(lambda: total(watched), autograph=False).get_concrete_function()

@@ -1,0 +1,173 @@
+"""Find out by experiment whether the data, the model's arithmetic or the settings broke a run."""
+
+import itertools
+import math
+import statistics
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from stability import Outcome
+from stability.diagnosis import Code, Finding
+from stability.outcome import above
+from stability.settings import round_down, show
+from stability.vitals import CALM_RISE, SUSPECT_FACTOR, WINDOW
+from sweeps.folder.incident import Fault
+from sweeps.training.checks.step import Reading
+from sweeps.training.checks.weights import lost_optimizer_epsilon
+from sweeps.training.compat import keras, path_of, raw
+from sweeps.training.watch.guard import Guard
+from sweeps.training.watch.look import Looker
+from sweeps.training.watch.past import Past
+from sweeps.training.watch.rerun import Blame, Rerun, as_arrays
+from sweeps.training.watch.state import State
+
+# The shares of the failing rate that are tried in turn, each from the healthy state to this many steps past the
+# failure, but for no more than MAX_TRIAL_STEPS.
+RATE_SHARES, PAST_FAILURE_STEPS, MAX_TRIAL_STEPS = (0.3, 0.03, 0.003), 100, 600
+# The weights are wrecked if this share of the other batches fails with them, or has this many times an ordinary loss.
+WRECKED_SHARE, WRECKED_FACTOR = 0.75, 1.5
+SWEEP_IT = "`stability sweep` on this incident's folder finds the settings that get past it."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Breakdown:
+    """A failure as it was noticed."""
+
+    outcome: Outcome
+    step: int
+    noticed: int
+    what: str  # completes "At this step"
+    rate: float = math.nan
+    batch: Any = None  # the one that broke, as `fit` gave it
+    intact: bool = False  # whether the model is as it was before that batch
+    error: BaseException | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    blame: Blame
+    state: State | None = None  # to go back to; None if the model is healthy as it is
+    rate: float | None = None  # one that got past the failure
+    norm_limit: float | None = None  # gradients beyond this are those of bad rows
+
+
+def unexplained(breakdown: Breakdown, evidence: str, remedy: str) -> Blame:
+    message = f"{breakdown.what[0].upper()}{breakdown.what[1:]}."
+    finding = Finding(code=Code.UNEXPLAINED, message=message, evidence=evidence, remedy=remedy, curable=True)
+    return Blame(fault=Fault.UNKNOWN, finding=finding)
+
+
+class PostMortem:
+    """It leaves the model as it found it."""
+
+    def __init__(self, model: keras.Model, guard: Guard, looker: Looker, past: Past, breakdown: Breakdown) -> None:
+        self._model, self._guard, self._looker, self._past, self._breakdown = model, guard, looker, past, breakdown
+        onset = past.vitals.onset()
+        self._onset = breakdown.step if onset is None else min(onset, breakdown.step)
+        healthy = past.healthy_before(self._onset)
+        assert healthy, "A guarded run copies its state before its first step."
+        self._healthy = healthy
+
+    def verdict(self) -> Verdict:
+        breakdown, healthy, witnesses = self._breakdown, self._healthy, self._past.witnesses()
+        batch = None if breakdown.batch is None else as_arrays(breakdown.batch)
+        suspects = [(step, as_arrays(one)) for step, one in self._past.suspects if step >= healthy.step]
+        shown = [one for one in (batch, *(one for _, one in suspects)) if one is not None]
+        bare = not isinstance((*witnesses, breakdown.batch)[0], tuple | list)
+        with Rerun(self._model, shown, [as_arrays(one) for one in witnesses], bare=bare) as rerun:
+            with rerun.at(healthy):
+                then = rerun.readings()
+            now = rerun.readings()
+            if batch is not None and breakdown.intact and not self._wrecked(then, now):
+                if blame := rerun.broken(batch, "Run again"):
+                    return Verdict(blame=blame)
+                if blame := rerun.outsized(batch, breakdown.step, self._past.vitals.usual_norm):
+                    return Verdict(blame=blame)
+                evidence = "Run again, the same batch passes with the same weights."
+                remedy = (
+                    "Look for random operations that ignore Keras's seeds. If there are none, suspect the hardware."
+                )
+                return Verdict(blame=unexplained(breakdown, evidence, remedy))
+            site = rerun.site(batch, "Run again") if batch is not None and breakdown.intact else None
+            with rerun.at(healthy):
+                if batch is not None and (blame := rerun.broken(batch, f"Run again from step {healthy.step:,}")):
+                    return Verdict(blame=blame, state=healthy)
+                for step, suspect in suspects:
+                    if blame := rerun.outsized(suspect, step, usual := self._past.vitals.usual_norm):
+                        return Verdict(blame=blame, state=healthy, norm_limit=SUSPECT_FACTOR * usual)
+        for finding in lost_optimizer_epsilon(self._model):
+            return Verdict(blame=Blame(fault=Fault.ARITHMETIC, finding=finding), state=healthy)
+        return self._settings(then, now, site)
+
+    def _wrecked(self, then: list[Reading], now: list[Reading]) -> bool:
+        """Whether the weights had gone bad before the batch came."""
+        vitals = self._past.vitals
+        pairs = [(old, new) for old, new in zip(then, now, strict=True) if not old.failed]
+        bad = [new.failed or above(new.loss, max(old.loss, vitals.ordinary), WRECKED_FACTOR) for old, new in pairs]
+        return bool(bad) and (statistics.fmean(bad) >= WRECKED_SHARE or vitals.trouble is not None)
+
+    def _settings(self, then: list[Reading], now: list[Reading], site: Finding | None) -> Verdict:
+        breakdown, healthy = self._breakdown, self._healthy
+        pulses = [pulse for pulse in self._past.vitals.pulses if pulse.step <= self._onset]
+        rate = pulses[-1].rate if pulses else breakdown.rate
+        old, new = (float(np.mean([one.loss for one in readings] or math.nan)) for readings in (then, now))
+        evidence = f"The last batches have a loss of {old:.3g} with the weights of step {healthy.step:,}, "
+        evidence += f"and {new:.3g} with those of step {breakdown.noticed:,}."
+        evidence *= bool(then)
+        weight = self._most_moved()
+        evidence += f" {site.evidence}" if site else f" {weight} moved most."
+        steps = min(breakdown.step - healthy.step + PAST_FAILURE_STEPS, MAX_TRIAL_STEPS)
+        rates = [round_down(share * rate) for share in RATE_SHARES if 0 < rate < math.inf]
+        if (lower := self._first_to_get_past(rates, steps, old)) is None:
+            evidence += f" No rate down to {show(rates[-1])} got past it." if rates else ""
+            return Verdict(blame=unexplained(breakdown, evidence.strip(), SWEEP_IT), state=healthy)
+        evidence += f" From step {healthy.step:,}, {steps:,} steps at rate {show(lower)} stay healthy."
+        began = f" The loss had been rising since step {self._onset:,}." * (self._onset < breakdown.step - 1)
+        finding = Finding(
+            code=Code.RATE_TOO_HIGH,
+            message=f"At learning rate {rate:.3g}, {breakdown.what}.{began}",
+            evidence=evidence.strip(),
+            remedy=f"Keep the rate at or under {show(lower)}. {SWEEP_IT}",
+            curable=True,
+            tensor=weight,
+            layer=weight.rpartition("/")[0].rpartition("/")[2] or None,
+        )
+        if site:
+            where = {name: getattr(site, name) for name in ("tensor", "layer", "operation", "direction")}
+            finding = replace(finding, **{name: value for name, value in where.items() if value})
+        return Verdict(blame=Blame(fault=Fault.SETTINGS, finding=finding), state=healthy, rate=lower)
+
+    def _most_moved(self) -> str:
+        def moved(weight: Any) -> float:
+            before = np.asarray(self._healthy.values[id(raw(weight))], float)
+            with np.errstate(all="ignore"):
+                return float(
+                    np.nan_to_num(np.linalg.norm(weight.numpy() - before) / (np.linalg.norm(before) + 1), nan=np.inf)
+                )
+
+        return path_of(max(self._model.trainable_weights, key=moved))
+
+    def _first_to_get_past(self, rates: list[float], steps: int, healthy_loss: float) -> float | None:
+        """Train from the healthy state, on the batches that came after it as far as they are kept."""
+        kept = [batch for step, batch in self._past.batches if step >= self._healthy.step]
+        kept += [self._breakdown.batch] * (self._breakdown.batch is not None)
+        vitals, guard = self._past.vitals, self._guard
+        limit = max(vitals.calm_limit, healthy_loss + CALM_RISE * abs(healthy_loss))
+        present, highest = State.of(self._model), guard.highest_rate
+        try:
+            for rate in rates:
+                self._healthy.restore(self._model)
+                guard.highest_rate = rate
+                guard.set_rate(rate)
+                measured = (guard(batch)[1] for batch in itertools.islice(itertools.cycle(kept), steps))
+                losses = [one.loss for one in itertools.takewhile(lambda one: one.sound and one.intact, measured)]
+                if len(losses) == steps and not statistics.median(losses[-WINDOW:]) > limit:
+                    look = self._looker(self._past.witnesses(1))
+                    if not (look and look.is_dead(vitals.spread)):
+                        return rate
+            return None
+        finally:
+            guard.highest_rate = highest
+            present.restore(self._model)

@@ -1,0 +1,362 @@
+"""One watched call of `fit`: take its steps, notice a failure, and stop or recover."""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from stability import Outcome
+from stability.outcome import LEARNED_GAIN, SPENT_LOSS_SCALE, above, gain
+from stability.settings import show
+from stability.vitals import CALM_RISE, Alarm, Pulse
+from sweeps.folder.incident import Fault, Recovery
+from sweeps.project.numeric_guards import reports_non_finite
+from sweeps.training.checks.graphs import plain_error
+from sweeps.training.compat import KERAS_2, keras, loss_scale
+from sweeps.training.watch.guard import Guard, Measured
+from sweeps.training.watch.look import Looker
+from sweeps.training.watch.onlooker import Onlooker, why_from_outside
+from sweeps.training.watch.past import LOOK_STEPS, Past
+from sweeps.training.watch.post_mortem import Breakdown, PostMortem, Verdict, unexplained
+from sweeps.training.watch.state import State
+
+# Recovery gives up after this many of each, and when it has skipped this many of the last RECENT_STEPS.
+MAX_ROLLBACKS, MAX_SKIPS, MAX_RECENT_SKIPS, RECENT_STEPS = 5, 1000, 15, 20
+# A post-mortem takes seconds or more, so only the first broken batches get one. A model in trouble always does.
+EXAMINED_SKIPS = 3
+# Loss scaling halves its scale on each skip, so by this many in a row no scale is left to try.
+ENDLESS_SKIPS = 40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """A failure that was examined."""
+
+    breakdown: Breakdown
+    verdict: Verdict
+    epoch: int
+    pulses: tuple[Pulse, ...]
+
+
+class Vigil:
+    """Between `begin` and `end` it is the model's `train_function`.
+
+    `say` prints a line. `keep` is told of each case while the model is in its last healthy state.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        *,
+        say: Callable[[str], None],
+        keep: Callable[["Vigil", Case], None] = lambda *_: None,
+        recover: bool = False,
+        earlier: "Vigil | None" = None,
+    ) -> None:
+        self._model, self._say, self._keep, self._recover = model, say, keep, recover
+        self._original, self._history = model.train_function, model.history
+        self._outside = why_from_outside(model)
+        # Another `fit` of the same compiled model needs no new trace, and keeps a rate that was lowered.
+        same = earlier and earlier._model is model and earlier._original is self._original
+        self._guard: Guard | None = earlier._guard if earlier and same else None
+        self._looker: Looker | None = earlier._looker if earlier and same else None
+        self._onlooker, self._past = Onlooker(model), Past()
+        self._logs: Any = None
+        self._scaling_skips, self._skips = 0, deque[int](maxlen=MAX_RECENT_SKIPS)
+        self.step = self.epoch = 0
+        self.cases: list[Case] = []
+        self.recoveries: list[Recovery] = []
+        self.ending = ""  # why the run was stopped
+        self.gave_out = False  # whether our own code failed, so that the rest of the run went unwatched
+
+    @property
+    def is_on(self) -> bool:
+        """False if the watched `fit` ended in an exception, and another has begun."""
+        return self._model.history is self._history
+
+    @property
+    def recent_batches(self) -> list[Any]:
+        return [batch for _, batch in self._past.batches]
+
+    def begin(self) -> None:
+        if self._outside:
+            self._say_limits(self._outside)
+        self._model.train_function = self
+
+    def new_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        self._onlooker.new_epoch()
+        if self._model.train_function is not self and not self.gave_out:  # A callback has compiled the model anew.
+            self._original, self._guard, self._looker = self._model.train_function, None, None
+            self._past, self._model.train_function = Past(), self
+
+    def end(self) -> None:
+        if not self.ending and not self.gave_out:
+            with self._safely():
+                self._look()
+                if alarm := self._past.vitals.last_word():
+                    self._on_alarm(alarm, at_end=True)
+        self.step_aside()
+
+    def __call__(self, iterator: Iterator[Any]) -> Any:
+        model = self._model
+        if not self.is_on:
+            self.step_aside()
+            return self._original(iterator)
+        if self._outside:
+            return self._from_outside(iterator)
+        for count in range(int(model.steps_per_execution or 1)):
+            try:
+                batch = next(iterator)
+            except StopIteration:
+                if count and not KERAS_2:
+                    break
+                raise
+            self._take(batch if KERAS_2 else _without_optionals(batch))
+            self.step += 1
+            if self.ending:
+                break
+        return self._logs or model.get_metrics_result()
+
+    def step_aside(self) -> None:
+        if self._model.train_function is self:
+            self._model.train_function = self._original
+
+    @contextlib.contextmanager
+    def _safely(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._say(f"Watching failed at step {self.step:,}, and training goes on without it. {plain_error(error)}")
+            self.gave_out = True
+            self.step_aside()
+
+    def _say_limits(self, why: str) -> None:
+        self._say(f"A NaN or a blow-up will stop this `fit`, but cannot be examined or recovered from, because {why}.")
+
+    def _from_outside(self, iterator: Iterator[Any]) -> Any:
+        if self.step == 0:
+            with contextlib.suppress(ValueError):  # Keras 2 lists no weights before a subclass's first step.
+                self._past.copy_state(self._model, 0, self.epoch)
+        logs, steps = self._original(iterator), int(self._model.steps_per_execution or 1)
+        self.step += steps - 1
+        with self._safely():
+            self._observe(self._onlooker.measure(logs), None)
+        self.step += 1
+        return logs
+
+    def _take(self, batch: Any) -> None:
+        guard = self._guard = self._guard or Guard(self._model)
+        if guard.function is None and not self._outside:
+            guard.prepare(batch)
+            try:
+                guard.arm(batch)
+                self._looker = Looker(self._model)
+            except Exception as error:
+                self._outside = f"its step could not be guarded ({plain_error(error)})"
+                self._say_limits(self._outside)
+            if KERAS_2:  # TensorBoard draws this function's graph.
+                self._model.train_tf_function = guard.function or guard.plain
+        if not self._past.vitals.pulses and not self.gave_out:
+            with self._safely():
+                self._past.copy_state(self._model, self.step, self.epoch)
+                self._look(batch)
+        if self._outside or self.gave_out:
+            self._logs = guard.plain(batch)
+            return
+        try:
+            logs, measured = guard(batch)
+        except tf.errors.InvalidArgumentError as error:
+            outcome = Outcome.NON_FINITE if reports_non_finite(error) else Outcome.ERROR
+            what = f"the step raises {plain_error(error).rstrip('.')}"
+            failure = self._breakdown(outcome, what, batch=batch, intact=guard.withholds, error=error)
+            if not self._on_failure(failure):
+                raise
+            return
+        self._logs = logs if measured.sound else self._logs
+        with self._safely():
+            self._observe(measured, batch)
+
+    def _breakdown(self, outcome: Outcome, what: str, *, step: int | None = None, **more: Any) -> Breakdown:
+        return Breakdown(
+            outcome=outcome, step=self.step if step is None else step, noticed=self.step, what=what, **more
+        )
+
+    def _observe(self, measured: Measured, batch: Any) -> None:
+        past, pulse = self._past, Pulse(self.step, measured.loss, measured.norm, measured.rate)
+        if not (measured.sound and measured.intact):
+            intact = measured.intact
+            self._on_failure(
+                self._breakdown(
+                    Outcome.NON_FINITE, _what(measured, self._guard), rate=pulse.rate, batch=batch, intact=intact
+                )
+            )
+            return
+        if self._guard and self._guard.loss_scaled and self._guard.withholds and not self._outside:
+            self._scaling_skips = 0 if math.isfinite(pulse.norm) else self._scaling_skips + 1
+            if (skips := self._scaling_skips) and (skips >= ENDLESS_SKIPS or self._scale_is_spent):
+                what = f"loss scaling skips every update, {skips} in a row"
+                self._scaling_skips = 0
+                self._on_failure(self._breakdown(Outcome.NON_FINITE, what, step=self.step - skips + 1, batch=batch))
+                return
+        if batch is not None:
+            past.keep(pulse, batch)
+        if alarm := past.vitals.add(pulse):
+            self._on_alarm(alarm)
+        elif self._outside or (self.step + 1) % LOOK_STEPS == 0:
+            self._look()
+            if past.vitals.calm:
+                past.copy_state(self._model, self.step + 1, self.epoch)
+
+    @property
+    def _scale_is_spent(self) -> bool:
+        return (loss_scale(self._model.optimizer) or 1.0) <= SPENT_LOSS_SCALE
+
+    def _look(self, batch: Any = None) -> None:
+        taken = self._past.witnesses(1) if batch is None else [batch]
+        if self._looker and taken and (look := self._looker(taken)):
+            self._past.vitals.see(look, self.step)
+
+    def _on_alarm(self, alarm: Alarm, *, at_end: bool = False) -> None:
+        if not self._is_worse_than_before(alarm):
+            self._past.vitals.accept()
+            return
+        level = self._past.vitals.level
+        if alarm.outcome is Outcome.EXPLODED:
+            what = f"the loss blew up, to {level:.3g}, and did not come back"
+        else:
+            what = f"the model collapsed: at a loss of {level:.3g} it does no better than a constant output"
+        self.step -= at_end
+        self._on_failure(self._breakdown(alarm.outcome, what, step=alarm.onset), at_end=at_end)
+        self.step += at_end
+
+    def _is_worse_than_before(self, alarm: Alarm) -> bool:
+        """Whether the healthy weights do better on the same batches. If not, only the data has become harder."""
+        model, taken, healthy = self._model, self._past.witnesses(), self._past.healthy_before(alarm.onset)
+        if not (self._looker and taken and healthy and (now := self._looker(taken))):
+            return alarm.outcome is Outcome.EXPLODED
+        present = State.of(model)
+        try:
+            healthy.restore(model)
+            then = self._looker(taken) or now
+        finally:
+            present.restore(model)
+        useless = gain(now.loss, now.constant_loss) < LEARNED_GAIN or alarm.outcome is Outcome.EXPLODED
+        worse = not math.isfinite(now.loss) or (useless and above(now.loss, then.loss, 1 + 2 * CALM_RISE))
+        return worse or now.is_dead(then.spread)
+
+    def _on_failure(self, breakdown: Breakdown, *, at_end: bool = False) -> bool:
+        """Stop or recover. False for an error that has nothing to do with the data, which is the caller's to raise."""
+        if self._recover and self._is_like_earlier(breakdown) and not self._why_give_up(None):
+            self._skip()
+            return True
+        pulses, verdict = tuple(self._past.vitals.pulses), self._examined(breakdown)
+        if breakdown.outcome is Outcome.ERROR and verdict.blame.fault is not Fault.DATA:
+            return False
+        giving_up = self._why_give_up(verdict) if self._recover else ""
+        stops = bool(giving_up) or not self._recover
+        wrecked = State.of(self._model) if at_end and stops else None
+        if verdict.state:
+            verdict.state.restore(self._model)
+            self._model.reset_metrics() if not stops else None
+        if stops:
+            self._model.stop_training = True
+            if wrecked:
+                self.ending = "`fit` had ended, and the model was left as it was."
+            elif verdict.state or breakdown.intact:
+                since = verdict.state.step if verdict.state else self.step
+                self.ending = f"`fit` was stopped, with the model as it was before step {since:,}."
+            else:
+                self.ending = "`fit` was stopped."
+            self.ending = f"Recovery gave up: {giving_up}. {self.ending}" if giving_up else self.ending
+        self.cases.append(case := Case(breakdown=breakdown, verdict=verdict, epoch=self.epoch, pulses=pulses))
+        self._keep(self, case)
+        if wrecked:
+            wrecked.restore(self._model)
+        elif not stops:
+            self._roll_back(verdict, verdict.state) if verdict.state else self._skip()
+        return True
+
+    def _examined(self, breakdown: Breakdown) -> Verdict:
+        why = self._outside or "the optimizer is called in a `tf.function` of its own"
+        if self._guard and self._looker and not self._outside and not self._guard.hidden:
+            self._say(f"At step {breakdown.step:,}, {breakdown.what}. Looking into it...")
+            try:
+                return PostMortem(self._model, self._guard, self._looker, self._past, breakdown).verdict()
+            except Exception as error:
+                why = f"the post-mortem failed ({plain_error(error)})"
+        blame = unexplained(
+            breakdown, f"The step was not run again, because {why}.", "Try `stability diagnose` on the script."
+        )
+        onset = self._past.vitals.onset()
+        healthy = self._past.healthy_before(breakdown.step if onset is None else min(onset, breakdown.step))
+        return Verdict(blame=blame, state=None if breakdown.intact and self._past.vitals.calm else healthy)
+
+    def _is_like_earlier(self, breakdown: Breakdown) -> bool:
+        """Whether a broken batch may be skipped unexamined: others were, and the run is as calm as it was then."""
+        examined = [case for case in self.cases if case.verdict.state is None]
+        last = self._past.vitals.pulses[-1].loss if self._past.vitals.pulses else -math.inf
+        steady = self._past.vitals.trouble is None and not above(last, self._past.vitals.ordinary, 2)
+        known = len(examined) >= EXAMINED_SKIPS or any(
+            case.verdict.blame.fault is Fault.ARITHMETIC for case in examined
+        )
+        return breakdown.intact and steady and known
+
+    def _why_give_up(self, verdict: Verdict | None) -> str:
+        rollbacks = sum(one.action == "rollback" for one in self.recoveries)
+        if self._outside:
+            return self._outside
+        if verdict is None or verdict.state is None:
+            if len(self._skips) == MAX_RECENT_SKIPS and self._skips[0] > self.step - RECENT_STEPS:
+                return "the fault is in nearly every batch"
+            return f"{MAX_SKIPS:,} batches were skipped" * (len(self.recoveries) - rollbacks >= MAX_SKIPS)
+        if verdict.blame.fault is not Fault.DATA and verdict.rate is None:
+            lost = verdict.blame.fault is Fault.ARITHMETIC
+            return "the fault is in the model's arithmetic" if lost else "nothing was found that gets past the failure"
+        return f"it has rolled back {MAX_ROLLBACKS} times" * (rollbacks >= MAX_ROLLBACKS)
+
+    def _skip(self) -> None:
+        self._skips.append(self.step)
+        self.recoveries.append(Recovery(step=self.step, action="skip"))
+        self._say(f"Skipped the batch of step {self.step:,}.")
+
+    def _roll_back(self, verdict: Verdict, state: State) -> None:
+        assert self._guard, "Only a guarded run is recovered."
+        then = ""
+        if verdict.rate:
+            self._guard.highest_rate, then = verdict.rate, f", and keeps the rate at or under {show(verdict.rate)}"
+        if verdict.norm_limit:
+            self._guard.norm_limit.assign(verdict.norm_limit)
+            then = f", and skips batches whose gradient norm is over {verdict.norm_limit:.3g}"
+        self._past.rolled_back(state)
+        self._logs = None
+        recovery = Recovery(step=self.step, action="rollback", to_step=state.step, learning_rate=verdict.rate)
+        self.recoveries.append(recovery)
+        self._say(f"At step {self.step:,} the run goes back to its state before step {state.step:,}{then}.")
+
+
+def _what(measured: Measured, guard: Guard | None) -> str:
+    if not math.isfinite(measured.loss):
+        return "the loss is not finite"
+    if measured.sound:
+        return "the update left a weight that is not finite"
+    if not (guard and guard.withholds):
+        return "a weight or a layer's statistic is not finite"
+    if not math.isfinite(measured.norm) and not guard.loss_scaled:
+        return "the gradient is not finite"
+    return (
+        "the gradient leaps"
+        if measured.norm >= guard.norm_limit.numpy() > 0 and math.isfinite(measured.norm)
+        else "a layer's statistic is not finite"
+    )
+
+
+def _without_optionals(batch: Any) -> Any:
+    """Keras 3 sends None through `tf.data` as an empty Optional."""
+    if isinstance(batch, tuple) and all(isinstance(part, tf.Tensor) for part in batch):
+        return batch
+    return tf.nest.map_structure(lambda part: None if isinstance(part, tf.experimental.Optional) else part, batch)

@@ -1,0 +1,106 @@
+"""Run a script as `python` would, with a Watch in each call of `fit`."""
+
+import functools
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from wrapt import register_post_import_hook
+
+from sweeps.errors import InputError
+from sweeps.folder import Location
+from sweeps.folder.incident import Incident, Launch
+from sweeps.project import script
+from sweeps.training import which_keras
+from sweeps.training.model import callbacks
+
+# Given a model and the arguments of the Nth `fit`, before it starts, it may change both.
+Preparation = Callable[[Any, dict[str, Any], int], None]
+
+
+@dataclass
+class Watched:
+    """How a script went."""
+
+    fits: int = 0
+    unwatched: int = 0  # of those, the ones that were not watched to their end
+    incidents: list[tuple[Incident, Path | None]] = field(default_factory=list)
+    error: str | None = None  # why the script itself failed
+    bad_input: bool = False  # whether that was our own refusal
+
+    @property
+    def telling(self) -> tuple[Incident, Path | None] | None:
+        """The first incident that stopped a `fit`, or else the first."""
+        return next((one for one in self.incidents if one[0].stopped), next(iter(self.incidents), None))
+
+
+def watch_script(
+    path: Path,
+    args: Sequence[str],
+    *,
+    out: Location | None = None,
+    recover: bool = False,
+    only_fit: int | None = None,
+    prepare: Preparation | None = None,
+) -> Watched:
+    """Keras is not imported before the script does so, since that settles its backend and its devices."""
+    sources, watched, folder, calls = script.read_sources(path), Watched(), str(Path.cwd()), 0
+    place = out and Path(out).expanduser().absolute()
+
+    @functools.cache
+    def our_watch() -> Any:
+        from sweeps.watching.callback import Watch
+
+        return Watch(place, recover)
+
+    def fit(original: Callable[..., Any], model: Any, *given: Any, **named: Any) -> Any:
+        nonlocal calls
+        calls += 1
+        _, *pairs = inspect.signature(original).bind(model, *given, **named).arguments.items()
+        arguments = dict(pairs)
+        if prepare:
+            prepare(model, arguments, calls)
+        if only_fit not in (None, calls):
+            return original(model, **arguments)
+        listed = callbacks.listed(arguments.get("callbacks"))
+        if watch := next((one for one in listed if isinstance(one, type(our_watch()))), None):
+            watch.out, watch.recover = place or watch.out, recover or watch.recover
+        elif callbacks.is_a(arguments.get("callbacks"), "CallbackList"):
+            (watch := our_watch()).set_model(model)
+            arguments["callbacks"].append(watch)
+        else:
+            arguments["callbacks"] = [*listed, watch := our_watch()]
+        watch.launch = Launch(script=str(path), args=tuple(args), folder=folder, fit=calls)
+        history = original(model, **arguments)
+        watched.fits, watched.unwatched = watched.fits + 1, watched.unwatched + (not watch.watched)
+        watched.incidents += [(watch.incident, watch.folder)] if watch.incident else []
+        return history
+
+    def hook(keras: Any) -> None:
+        original = keras.Model.fit
+        keras.Model.fit = functools.wraps(original)(lambda model, *a, **k: fit(original, model, *a, **k))
+
+    for name in which_keras.MODULES:
+        register_post_import_hook(hook, name)
+    with script.as_main(path, args) as main:
+        try:
+            script.execute(sources, main)
+        except SystemExit as stop:
+            if stop.code and not isinstance(stop.code, int):
+                print(stop.code, file=sys.stderr)
+            watched.error = (
+                f"It exited with status {stop.code if isinstance(stop.code, int) else 1}." if stop.code else None
+            )
+        except InputError as error:
+            watched.error, watched.bad_input = str(error), True
+        except Exception as error:
+            frames = error.__traceback__
+            while frames and frames.tb_frame.f_globals is not vars(main):
+                frames = frames.tb_next
+            sys.excepthook(type(error), error.with_traceback(frames), frames)
+            watched.error = traceback.format_exception_only(error)[-1].strip()
+    return watched
