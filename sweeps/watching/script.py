@@ -1,5 +1,6 @@
 """Run a script as `python` would, with a Watch in each call of `fit`."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from wrapt import register_post_import_hook
 
@@ -81,12 +83,16 @@ def watch_script(
         return history
 
     def hook(keras: Any) -> None:
-        original = keras.Model.fit
-        keras.Model.fit = functools.wraps(original)(lambda model, *a, **k: fit(original, model, *a, **k))
+        if running:
+            original = keras.Model.fit
+            watching = functools.wraps(original)(lambda model, *given, **named: fit(original, model, *given, **named))
+            running[0].enter_context(mock.patch.object(keras.Model, "fit", watching))
 
-    for name in which_keras.MODULES:
-        register_post_import_hook(hook, name)
-    with script.as_main(path, args) as main:
+    with script.as_main(path, args) as main, contextlib.ExitStack() as stack:
+        running = [stack]
+        stack.callback(running.clear)
+        for name in which_keras.MODULES:
+            register_post_import_hook(hook, name)
         try:
             script.execute(sources, main)
         except SystemExit as stop:

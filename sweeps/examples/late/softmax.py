@@ -20,8 +20,8 @@ def cross_entropy(labels: Any, logits: Any) -> Any:
 
 x, y = load_digits(return_X_y=True)
 x, y = x / 16, keras.utils.to_categorical(y)
-layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(64, "relu"), keras.layers.Dense(10)]
+layers = [keras.layers.Dense(128, "relu"), keras.layers.Dense(128, "relu"), keras.layers.Dense(10)]
 model = keras.Sequential([keras.Input((64,)), *layers])
-model.compile(keras.optimizers.Adam(0.005), cross_entropy)
+model.compile(keras.optimizers.Adam(0.01), cross_entropy)
 model.fit(x[:TRAINING_ROWS], y[:TRAINING_ROWS], epochs=40, verbose=2)
 report(model, x[TRAINING_ROWS:], y[TRAINING_ROWS:])

@@ -127,6 +127,8 @@ def describe(step: Step, taken: Taken, occasion: str = "") -> Explained:
     where = ""
     if origin and origin.op.name.startswith(graphs.OWN_SCOPE):
         origin = None  # every gradient is finite, and only its square is not
+    elif origin and origin.op.type == "Placeholder":
+        evidence += " The first non-finite value is among the step's inputs."
     elif origin:
         where = step.names.place_of(origin.op)
         line = graphs.users_line(origin.op)

@@ -23,7 +23,7 @@ OWN_SCOPE = "stability_checks"
 MAX_ERROR_LENGTH = 300
 
 _CHECKS = str(Path(__file__).parent)
-_LIBRARIES = (_CHECKS, *(str(Path(library.__file__).parent) for library in (keras, tf)))
+_LIBRARIES = (str(Path(_CHECKS).parent), *(str(Path(library.__file__).parent) for library in (keras, tf)))
 
 
 def ancestors(tensors: Iterable[Any], *, through: Callable[[Any], bool] = lambda op: True) -> list[Any]:

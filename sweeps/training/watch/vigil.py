@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +10,8 @@ import tensorflow as tf
 
 from stability import Outcome
 from stability.outcome import LEARNED_GAIN, SPENT_LOSS_SCALE, above, gain
-from stability.settings import show
 from stability.vitals import CALM_RISE, Alarm, Pulse
-from sweeps.folder.incident import Fault, Recovery
+from sweeps.folder.incident import Fault
 from sweeps.project.numeric_guards import reports_non_finite
 from sweeps.training.checks.graphs import plain_error
 from sweeps.training.compat import KERAS_2, keras, loss_scale
@@ -22,10 +20,9 @@ from sweeps.training.watch.look import Looker
 from sweeps.training.watch.onlooker import Onlooker, why_from_outside
 from sweeps.training.watch.past import LOOK_STEPS, Past
 from sweeps.training.watch.post_mortem import Breakdown, PostMortem, Verdict, unexplained
+from sweeps.training.watch.recovery import Rescue
 from sweeps.training.watch.state import State
 
-# Recovery gives up after this many of each, and when it has skipped this many of the last RECENT_STEPS.
-MAX_ROLLBACKS, MAX_SKIPS, MAX_RECENT_SKIPS, RECENT_STEPS = 5, 1000, 15, 20
 # A post-mortem takes seconds or more, so only the first broken batches get one. A model in trouble always does.
 EXAMINED_SKIPS = 3
 # Loss scaling halves its scale on each skip, so by this many in a row no scale is left to try.
@@ -66,10 +63,10 @@ class Vigil:
         self._looker: Looker | None = earlier._looker if earlier and same else None
         self._onlooker, self._past = Onlooker(model), Past()
         self._logs: Any = None
-        self._scaling_skips, self._skips = 0, deque[int](maxlen=MAX_RECENT_SKIPS)
+        self._scaling_skips, self._rescue = 0, Rescue(say)
         self.step = self.epoch = 0
         self.cases: list[Case] = []
-        self.recoveries: list[Recovery] = []
+        self.recoveries = self._rescue.recoveries
         self.ending = ""  # why the run was stopped
         self.gave_out = False  # whether our own code failed, so that the rest of the run went unwatched
 
@@ -251,35 +248,44 @@ class Vigil:
 
     def _on_failure(self, breakdown: Breakdown, *, at_end: bool = False) -> bool:
         """Stop or recover. False for an error that has nothing to do with the data, which is the caller's to raise."""
-        if self._recover and self._is_like_earlier(breakdown) and not self._why_give_up(None):
-            self._skip()
+        model, rescue = self._model, self._rescue
+        if self._recover and self._is_like_earlier(breakdown) and not rescue.why_give_up(self.step):
+            rescue.skip(self.step)
             return True
         pulses, verdict = tuple(self._past.vitals.pulses), self._examined(breakdown)
         if breakdown.outcome is Outcome.ERROR and verdict.blame.fault is not Fault.DATA:
             return False
-        giving_up = self._why_give_up(verdict) if self._recover else ""
-        stops = bool(giving_up) or not self._recover
-        wrecked = State.of(self._model) if at_end and stops else None
+        giving_up = self._recover and (self._outside or rescue.why_give_up(self.step, verdict))
+        if giving_up or not self._recover:
+            model.stop_training = True
+            self.ending = f"Recovery gave up, because {giving_up}. " * bool(giving_up)
+            self.ending += self._left_as(breakdown, verdict, at_end)
+        # A run that has ended by itself keeps its weights, and the healthy ones are only saved.
+        last = State.of(model) if at_end and self.ending else None
         if verdict.state:
-            verdict.state.restore(self._model)
-            self._model.reset_metrics() if not stops else None
-        if stops:
-            self._model.stop_training = True
-            if wrecked:
-                self.ending = "`fit` had ended, and the model was left as it was."
-            elif verdict.state or breakdown.intact:
-                since = verdict.state.step if verdict.state else self.step
-                self.ending = f"`fit` was stopped, with the model as it was before step {since:,}."
-            else:
-                self.ending = "`fit` was stopped."
-            self.ending = f"Recovery gave up: {giving_up}. {self.ending}" if giving_up else self.ending
+            verdict.state.restore(model)
         self.cases.append(case := Case(breakdown=breakdown, verdict=verdict, epoch=self.epoch, pulses=pulses))
         self._keep(self, case)
-        if wrecked:
-            wrecked.restore(self._model)
-        elif not stops:
-            self._roll_back(verdict, verdict.state) if verdict.state else self._skip()
+        if last:
+            last.restore(model)
+        if self.ending:
+            return True
+        if verdict.state and self._guard:
+            rescue.roll_back(self.step, verdict.state.step, verdict, self._guard)
+            self._past.rolled_back(verdict.state)
+            model.reset_metrics()  # The epoch's running means hold the blown-up losses.
+            self._logs = None
+        else:
+            rescue.skip(self.step)
         return True
+
+    def _left_as(self, breakdown: Breakdown, verdict: Verdict, at_end: bool) -> str:
+        if at_end:
+            return "`fit` had ended, and the model was left as it was."
+        if not verdict.state and not breakdown.intact:
+            return "`fit` was stopped."
+        since = verdict.state.step if verdict.state else self.step
+        return f"`fit` was stopped, with the model as it was before step {since:,}."
 
     def _examined(self, breakdown: Breakdown) -> Verdict:
         why = self._outside or "the optimizer is called in a `tf.function` of its own"
@@ -306,38 +312,6 @@ class Vigil:
         )
         return breakdown.intact and steady and known
 
-    def _why_give_up(self, verdict: Verdict | None) -> str:
-        rollbacks = sum(one.action == "rollback" for one in self.recoveries)
-        if self._outside:
-            return self._outside
-        if verdict is None or verdict.state is None:
-            if len(self._skips) == MAX_RECENT_SKIPS and self._skips[0] > self.step - RECENT_STEPS:
-                return "the fault is in nearly every batch"
-            return f"{MAX_SKIPS:,} batches were skipped" * (len(self.recoveries) - rollbacks >= MAX_SKIPS)
-        if verdict.blame.fault is not Fault.DATA and verdict.rate is None:
-            lost = verdict.blame.fault is Fault.ARITHMETIC
-            return "the fault is in the model's arithmetic" if lost else "nothing was found that gets past the failure"
-        return f"it has rolled back {MAX_ROLLBACKS} times" * (rollbacks >= MAX_ROLLBACKS)
-
-    def _skip(self) -> None:
-        self._skips.append(self.step)
-        self.recoveries.append(Recovery(step=self.step, action="skip"))
-        self._say(f"Skipped the batch of step {self.step:,}.")
-
-    def _roll_back(self, verdict: Verdict, state: State) -> None:
-        assert self._guard, "Only a guarded run is recovered."
-        then = ""
-        if verdict.rate:
-            self._guard.highest_rate, then = verdict.rate, f", and keeps the rate at or under {show(verdict.rate)}"
-        if verdict.norm_limit:
-            self._guard.norm_limit.assign(verdict.norm_limit)
-            then = f", and skips batches whose gradient norm is over {verdict.norm_limit:.3g}"
-        self._past.rolled_back(state)
-        self._logs = None
-        recovery = Recovery(step=self.step, action="rollback", to_step=state.step, learning_rate=verdict.rate)
-        self.recoveries.append(recovery)
-        self._say(f"At step {self.step:,} the run goes back to its state before step {state.step:,}{then}.")
-
 
 def _what(measured: Measured, guard: Guard | None) -> str:
     if not math.isfinite(measured.loss):
@@ -348,11 +322,8 @@ def _what(measured: Measured, guard: Guard | None) -> str:
         return "a weight or a layer's statistic is not finite"
     if not math.isfinite(measured.norm) and not guard.loss_scaled:
         return "the gradient is not finite"
-    return (
-        "the gradient leaps"
-        if measured.norm >= guard.norm_limit.numpy() > 0 and math.isfinite(measured.norm)
-        else "a layer's statistic is not finite"
-    )
+    leaps = guard.norm_limit.numpy() <= measured.norm < math.inf
+    return "the gradient is far too large" if leaps else "a layer's statistic is not finite"
 
 
 def _without_optionals(batch: Any) -> Any:

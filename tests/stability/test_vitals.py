@@ -1,0 +1,69 @@
+"""The rules for a finite failure, on loss curves that are drawn and not trained."""
+
+import math
+
+import numpy as np
+import pytest
+
+from stability import Outcome
+from stability.vitals import KEPT_STEPS, Look, Pulse, Vitals
+
+STEPS = np.arange(3000)
+LEARNING = 0.2 + 2.1 * np.exp(-STEPS / 80)
+
+
+def first_alarm(losses, *, seed=0, noise=0.25, dead_from=math.inf, constant=2.3):
+    vitals = Vitals()
+    noisy = losses * np.random.default_rng(seed).lognormal(0, noise, len(losses))
+    for step, loss in enumerate([losses[0], *noisy[1:]]):
+        if step % 100 == 0:
+            vitals.see(Look(loss, constant, 0.0 if step >= dead_from else 1.0, 1.0), step)
+        if alarm := vitals.add(Pulse(step, loss, 1.0, 0.1)):
+            return alarm, step
+    assert len(vitals.pulses) <= KEPT_STEPS
+    return vitals.last_word(), None
+
+
+def from_step(step, values):
+    return np.where(step > STEPS, LEARNING, values)
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        LEARNING,
+        from_step(800, 0.2 + 1e4 * np.exp(-(STEPS - 800).clip(0) / 5)),
+        from_step(800, 0.2 + 1e4 * np.exp(-(STEPS - 800).clip(0) / 50)),
+        0.2 + 2.1 * np.exp(-(STEPS % 700) / 80),
+        np.full(3000, 2.3),
+        np.where(STEPS % 37 == 5, 500, LEARNING),
+        LEARNING - 3,
+    ],
+    ids=["learning", "spike", "spike that heals slowly", "warm restarts", "plateau", "outliers", "negative"],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_healthy_curve_raises_no_alarm(losses, seed):
+    assert first_alarm(losses, seed=seed, constant=losses[0]) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("losses", "outcome", "by"),
+    [
+        (from_step(800, 300), Outcome.EXPLODED, 940),
+        (from_step(800, 2.3 * 1.05 ** (STEPS - 800)), Outcome.EXPLODED, 960),
+        (from_step(800, 2.3), Outcome.COLLAPSED, 1040),
+    ],
+)
+def test_a_failure_is_dated_from_its_first_step(losses, outcome, by):
+    alarm, noticed = first_alarm(losses, noise=0.1)
+    assert (alarm.outcome, alarm.onset) == (outcome, 800) and noticed <= by
+
+
+def test_a_run_that_ends_in_its_failure_is_not_healthy():
+    alarm, noticed = first_alarm(from_step(2990, 300))
+    assert (alarm.outcome, alarm.onset, noticed) == (Outcome.EXPLODED, 2990, None)
+
+
+def test_a_model_that_dies_before_it_learns_has_collapsed():
+    alarm, _ = first_alarm(np.full(3000, 2.3), noise=0.01, dead_from=100)
+    assert (alarm.outcome, alarm.onset) == (Outcome.COLLAPSED, 0)
