@@ -1,14 +1,16 @@
 """Each part of the benchmark as Markdown tables, measuring whatever is not stored yet."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from benchmarks import accuracy, advice, bursts, commands, contest, drift, references, safety, splits
+from benchmarks import accuracy, advice, bursts, commands, contest, drift, references, safety, splits, watching
 from benchmarks.workloads import WORKLOADS, Workload
 from stability import Settings
 from stability.settings import show
+from sweeps import examples
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -17,6 +19,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _name(workload: Workload) -> str:
     return workload.name + " (held out)" * workload.held_out
+
+
+def _names(workloads: Sequence[Workload]) -> list[str]:
+    """Where all are asked for, those without reference edges too."""
+    return [workload.name for workload in workloads] if len(workloads) < len(WORKLOADS) else list(splits.BUILDS)
 
 
 def our_accuracy(workloads: Sequence[Workload]) -> Iterator[str]:
@@ -68,9 +75,8 @@ def safe_rates(workloads: Sequence[Workload]) -> Iterator[str]:
 
 
 def recommendations(workloads: Sequence[Workload]) -> Iterator[str]:
-    names = [workload.name for workload in workloads] if len(workloads) < len(WORKLOADS) else splits.BUILDS
     chosen, losses = [], []
-    for name in names:
+    for name in _names(workloads):
         ours, release = advice.swept(name, "ours"), advice.swept(name, advice.RELEASE)
         rivals = (ours["settings"], ours["own"] if ours["own safe"] else None, release["settings"])
         mine, *others = (one and advice.best_losses(name, Settings(**one)) for one in rivals)
@@ -141,6 +147,35 @@ def tune_speed(_: Sequence[Workload]) -> Iterator[str]:
     yield table(["Ray Tune, 1,024 trials", "seconds", "over ours"], rows)
 
 
+def false_alarms(workloads: Sequence[Workload]) -> Iterator[str]:
+    rows = []
+    for name in _names(workloads):
+        for at_limit in (False, True) if name in WORKLOADS else (False,):
+            found = watching.alarms(name, at_limit=at_limit)
+            healthy, alarmed = np.array(found["healthy"]), np.array(found["alarmed"])
+            counts = [f"{alarmed[kind].sum()} of {kind.sum()}" for kind in (healthy, ~healthy)]
+            rows.append([name, show(found["rate"]) + " (highest safe)" * at_limit, *counts, f"{found['gap']:.0g}"])
+    yield table(["workload", "rate", "alarms in healthy runs", "alarms in failed runs", "weights differ by"], rows)
+
+
+def watching_costs(_: Sequence[Workload]) -> Iterator[str]:
+    costs, rows = [watching.step_costs(name) for name in ("digits", "cnn")], []
+    for way in watching.WAYS:
+        steps, memory = [f"{one[way]:.0f} ({one[way] / one['fit']:.2f})" for one in costs], watching.memory(way)
+        rows.append([way, *steps, *(f"{memory[key]:.0f}" for key in ("weights", "held", "peak", "growth"))])
+    yield table(["", "digits, µs", "cnn, µs", "weights, MiB", "device holds", "device's peak", "growth"], rows)
+
+
+def recoveries(_: Sequence[Workload]) -> Iterator[str]:
+    rows = []
+    for name in examples.late_scripts():
+        found = watching.recovery(name)
+        actions = ", ".join(f"{count} {action}" for action, count in Counter(found["actions"]).items())
+        cause, ratio = f"{found['fault']}, `{found['code']}`", f"{found['loss'] / found['clean']:.3f}"
+        rows.append([name, found["step"], cause, found["rows"], actions + ", gave up" * found["stopped"], ratio])
+    yield table(["example", "step", "cause", "rows", "recovery", "validation loss over a clean run's"], rows)
+
+
 PARTS = {
     "accuracy": our_accuracy,
     "peers": peer_accuracy,
@@ -151,4 +186,7 @@ PARTS = {
     "command": command_speed,
     "tune": tune_speed,
     "feed": simulated_feeding,
+    "alarms": false_alarms,
+    "watch": watching_costs,
+    "recovery": recoveries,
 }

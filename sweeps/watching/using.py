@@ -61,7 +61,7 @@ def _scaling(model: Any, listed: list[Any], factor: float) -> list[Any]:
 
     own: list[Any] = []
 
-    def scale(*_: Any) -> None:
+    def scale(batch: int, logs: Any = None) -> None:
         own[:] = [model.optimizer.learning_rate.numpy()]
         model.optimizer.learning_rate.assign(own[0] * factor)
 

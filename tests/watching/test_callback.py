@@ -19,10 +19,10 @@ BAD_X = np.where(np.arange(640)[:, None] == BAD_ROW, np.nan, X).astype("float32"
 FIT = {"verbose": 0, "shuffle": False}
 
 
-def mlp(optimizer=None, *, norm=False, kind=keras.Sequential, loss="mse", dtype=None, **options):
+def mlp(optimizer=None, *, norm=False, kind=keras.Sequential, loss="mse", dtype=None, bend="relu", **options):
     keras.utils.set_random_seed(1)
     middle = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)] * norm
-    layers = [keras.layers.Dense(16, "relu", dtype=dtype), *middle, keras.layers.Dense(1, dtype=dtype)]
+    layers = [keras.layers.Dense(16, bend, dtype=dtype), *middle, keras.layers.Dense(1, dtype=dtype)]
     model = kind([keras.Input((6,)), *layers])
     model.compile(optimizer or keras.optimizers.Adam(0.01), loss, **options)
     which_keras.adopt(model)
@@ -135,7 +135,7 @@ def test_a_label_that_makes_the_step_raise_is_found_and_an_error_in_the_code_is_
 
 
 def test_a_finite_blow_up_is_rolled_back_and_a_scheduler_cannot_undo_the_lower_rate():
-    model = mlp(keras.optimizers.Adam(0.01), loss="mae")
+    model = mlp(keras.optimizers.Adam(0.01), loss="mae", bend=None)
     incident = watched(model, X, Y, epochs=40, recover=True, callbacks=[rate_from(15, 30.0)])
     assert (incident.outcome, incident.fault, incident.curable) == (Outcome.EXPLODED, "settings", True)
     assert 300 <= incident.failure_step <= 302 and not incident.stopped
@@ -157,7 +157,7 @@ def test_a_collapse_stops_the_run_with_its_healthy_weights():
 
 
 def test_a_spike_that_heals_and_data_that_gets_harder_are_no_failures():
-    model = mlp()
+    model = mlp(bend=None)
     assert watched(model, X, Y, epochs=40, callbacks=[rate_from(10, 1.0, until=11)]) is None
     losses = model.history.history["loss"]
     assert max(losses[10:]) > 4 * losses[0]

@@ -12,7 +12,8 @@ from tests.support import COMMAND, answer, command_environment, stability, stric
 MIRRORED = """
 import atexit, sys
 import tensorflow as tf
-tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2)
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 import keras, mlflow, numpy as np
 atexit.register(print, "at exit")
 x = np.random.default_rng(0).normal(size=(640, 3)).astype("float32")

@@ -93,7 +93,8 @@ def test_a_sweep_of_an_incident_starts_from_its_state_and_its_answer_gets_past(c
     assert result.present.learning_rate == 2 and result.recommend().confirmed
     assert all(one.observation.start_loss == pytest.approx(0.25, rel=0.3) for one in records_of(result))
     capsys.readouterr()
-    assert watch_script(script, [], prepare=recommendation_of("sweep")).telling is None
+    ran = watch_script(script, [], prepare=recommendation_of("sweep"))
+    assert (ran.error, ran.telling) == (None, None)
     rate, weight = map(float, capsys.readouterr().out.split()[1::2])
     assert rate == 2 and weight == pytest.approx(3, abs=0.4)
     script.write_text(SCHEDULED.replace("use_bias=False", "use_bias=True"))

@@ -28,6 +28,9 @@ from sweeps.training.watch.state import State
 RATE_SHARES, PAST_FAILURE_STEPS, MAX_TRIAL_STEPS = (0.3, 0.03, 0.003), 100, 600
 # The weights are wrecked if this share of the other batches fails with them, or has this many times an ordinary loss.
 WRECKED_SHARE, WRECKED_FACTOR = 0.75, 1.5
+# Where a formula fails on a run that was learning, a lower rate may only delay that. So its trial must get as far.
+FORMULAS = (Code.LOG_OF_ZERO, Code.SQRT_AT_ZERO, Code.DIVISION_BY_ZERO, Code.UNSELECTED_BRANCH)
+MAX_SLOW_TRIAL_STEPS = 1000
 SWEEP_IT = "`stability sweep` on this incident's folder finds the settings that get past it."
 
 
@@ -118,12 +121,20 @@ class PostMortem:
         evidence *= bool(then)
         weight = self._most_moved()
         evidence += f" {site.evidence}" if site else f" {weight} moved most."
-        steps = min(breakdown.step - healthy.step + PAST_FAILURE_STEPS, MAX_TRIAL_STEPS)
         rates = [round_down(share * rate) for share in RATE_SHARES if 0 < rate < math.inf]
-        if (lower := self._first_to_get_past(rates, steps, old)) is None:
-            evidence += f" No rate down to {show(rates[-1])} got past it." if rates else ""
-            return Verdict(blame=unexplained(breakdown, evidence.strip(), SWEEP_IT), state=healthy)
-        evidence += f" From step {healthy.step:,}, {steps:,} steps at rate {show(lower)} stay healthy."
+        trials = dict.fromkeys(rates, min(breakdown.step - healthy.step + PAST_FAILURE_STEPS, MAX_TRIAL_STEPS))
+        formula = site if site and site.code in FORMULAS and self._past.vitals.onset() is None else None
+        if formula:
+            trials = self._as_far(rates)
+        if (lower := self._first_to_get_past(trials, old)) is None:
+            tried = f" No rate down to {show(min(trials))} got past it." if trials else ""
+            if formula:
+                evidence = f"{formula.evidence} The loss had not risen, and other batches fail there too.{tried}"
+                return Verdict(
+                    blame=Blame(fault=Fault.ARITHMETIC, finding=replace(formula, evidence=evidence)), state=healthy
+                )
+            return Verdict(blame=unexplained(breakdown, f"{evidence}{tried}".strip(), SWEEP_IT), state=healthy)
+        evidence += f" From step {healthy.step:,}, {trials[lower]:,} steps at rate {show(lower)} stay healthy."
         began = f" The loss had been rising since step {self._onset:,}." * (self._onset < breakdown.step - 1)
         finding = Finding(
             code=Code.RATE_TOO_HIGH,
@@ -139,6 +150,12 @@ class PostMortem:
             finding = replace(finding, **{name: value for name, value in where.items() if value})
         return Verdict(blame=Blame(fault=Fault.SETTINGS, finding=finding), state=healthy, rate=lower)
 
+    def _as_far(self, rates: list[float]) -> dict[float, int]:
+        """The steps that each rate needs to add up to the rates of the run, where those are not too many."""
+        distance = math.fsum(pulse.rate for pulse in self._past.vitals.pulses if pulse.step >= self._healthy.step)
+        needed = {rate: math.ceil(distance / rate) + PAST_FAILURE_STEPS for rate in rates}
+        return {rate: steps for rate, steps in needed.items() if steps <= MAX_SLOW_TRIAL_STEPS}
+
     def _most_moved(self) -> str:
         def moved(weight: Any) -> float:
             before = np.asarray(self._healthy.values[id(raw(weight))], float)
@@ -149,7 +166,7 @@ class PostMortem:
 
         return path_of(max(self._model.trainable_weights, key=moved))
 
-    def _first_to_get_past(self, rates: list[float], steps: int, healthy_loss: float) -> float | None:
+    def _first_to_get_past(self, trials: dict[float, int], healthy_loss: float) -> float | None:
         """Train from the healthy state, on the batches that came after it as far as they are kept."""
         kept = [batch for step, batch in self._past.batches if step >= self._healthy.step]
         kept += [self._breakdown.batch] * (self._breakdown.batch is not None)
@@ -157,7 +174,7 @@ class PostMortem:
         limit = max(vitals.calm_limit, healthy_loss + CALM_RISE * abs(healthy_loss))
         present, highest = State.of(self._model), guard.highest_rate
         try:
-            for rate in rates:
+            for rate, steps in trials.items():
                 self._healthy.restore(self._model)
                 guard.highest_rate = rate
                 guard.set_rate(rate)

@@ -78,7 +78,9 @@ def examine_again(folder: IncidentFolder, built: Built, diagnosis: Diagnosis) ->
     other = batches.cut(source.sample()[0], slice(batches.size(batch)))
     with Rerun(built.model, [batch], [other], bare=False) as rerun:
         blame = rerun.broken(batch, "Run again") or rerun.outsized(batch, incident.failure_step, 0.0)
-    data = dict(zip("xy", source.arrays, strict=False)) if isinstance(source, ArraySource) else None
+    # Without a script, the source is only the batches before the one that broke.
+    whole = source.arrays if incident.launch and isinstance(source, ArraySource) else ()
+    data = dict(zip("xy", whole, strict=False))
     if blame is None:
         return replace(diagnosis, coverage=f"{diagnosis.coverage} The batch of {when} passes now.")
     finding = replace(with_rows(blame, data), step=first.step) if data else first
