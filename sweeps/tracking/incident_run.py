@@ -36,7 +36,7 @@ def log(folder: IncidentFolder, incident: Incident, users_run: str | None) -> st
     run_id = str(client.create_run(experiment, run_name=folder.path.name, tags=tags).info.run_id)
     now = int(1000 * time.time())
     metrics = [
-        Metric(name, value, now, step)  # type: ignore[no-untyped-call]
+        Metric(name, value, now, step)
         for name, values in (("loss", incident.losses), ("gradient_norm", incident.norms))
         for step, value in zip(incident.steps, values, strict=True)
         if value is not None

@@ -129,7 +129,8 @@ def count_step(model: keras.Model) -> None:
 
 def unshuffled(dataset: Any) -> tuple[Any, bool] | None:
     """A batched dataset without `shuffle` and `repeat`, and whether it had a `shuffle`. None if it cannot be remade."""
-    kind, sources = type(dataset).__name__.lower(), getattr(dataset, "_inputs", list)()
+    kind = type(dataset).__name__.lower()
+    sources: list[Any] = getattr(dataset, "_inputs", list)()
     remade = [unshuffled(source) for source in sources]
     if None in remade:
         return None

@@ -83,7 +83,7 @@ class ScriptTrainer(Rig):
         stop_rule: StopRule | None = None,
         incident: IncidentFolder | None = None,
     ) -> None:
-        self._build = partial(build_from_call, start=incident and partial(start_at, incident))
+        self._build = partial(build_from_call, start=partial(start_at, incident) if incident else None)
         super().__init__(self._build(call), config, stop_rule)
         self._call, self._again, self._incident = call, again, incident
 

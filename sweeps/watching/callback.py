@@ -78,7 +78,8 @@ class Watch(_Callback):  # type: ignore[misc]
                 self._vigil.end()
                 self.watched = not self._vigil.gave_out
                 if finished := self._recorder.finish(self._vigil, data):
-                    self.incident, self.folder = finished[0], self._recorder.folder and self._recorder.folder.path
+                    folder = self._recorder.folder
+                    self.incident, self.folder = finished[0], folder.path if folder else None
                     _print(f"\n{laid_out(finished[1])}")
 
     @contextlib.contextmanager

@@ -47,7 +47,7 @@ def save_recent(recent: Sequence[Batch], folder: IncidentFolder) -> None:
     """As a saved model's data is laid out. Inputs in a list have no names there, so they are not saved."""
     shapes = [[array.shape[1:] for array in batches.leaves(batch)] for batch in recent]
     joined = batches.join([batch for batch, own in zip(recent, shapes, strict=True) if own == shapes[-1]])
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for role, part in zip(("x", "y", "sample_weight"), joined, strict=False):
         arrays |= {f"{role}/{key}": one for key, one in part.items()} if isinstance(part, Mapping) else {role: part}
     if all(isinstance(array, np.ndarray) for array in arrays.values()):
