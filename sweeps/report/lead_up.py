@@ -25,6 +25,8 @@ def lead_up_picture(incident: Incident) -> bytes:
                 axes.set_yticks([])
             elif known.min() > 0 and known.max() > 10 * known.min():
                 axes.set_yscale("log")
+                axes.yaxis.set_major_formatter("{x:g}")  # The usual labels are formulas, which our style does not set.
+                axes.minorticks_off()
                 axes.set_ylim(known.min() / 2, 2 * min(known.max(), HEADROOM * np.median(known)))
             axes.axvline(incident.failure_step, color=OUTCOME_COLOURS[Outcome.COLLAPSED], label="failure")
             if incident.state_step is not None:
