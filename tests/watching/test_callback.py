@@ -9,7 +9,7 @@ from tensorflow import keras
 
 import sweeps
 from stability import Outcome
-from sweeps.training import which_keras
+from sweeps.training import compat, which_keras
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(640, 6)).astype("float32")
@@ -176,12 +176,12 @@ def test_a_huge_target_is_blamed_for_the_blow_up_that_follows_it():
 
 
 def test_loss_scaling_may_skip_some_updates_but_not_all():
-    def scaled():
-        return keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.01))
+    def scaled(**options):
+        return keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.01), **options)
 
-    model = mlp(scaled(), dtype="mixed_float16")
+    model = mlp(scaled(initial_scale=2.0**20), dtype="mixed_float16")
     assert watched(model, X, Y, epochs=2) is None
-    assert int(model.optimizer.inner_optimizer.iterations.numpy()) < 40
+    assert compat.loss_scale(model.optimizer) < 2**19  # It falls with each skip.
     model = mlp(scaled(), dtype="mixed_float16", loss=lambda y, out: tf.sqrt(0 * tf.cast(out, tf.float32)) + y**2)
     incident = watched(model, X, Y, epochs=9, recover=True)
     assert (incident.outcome, incident.failure_step, incident.fault) == (Outcome.NON_FINITE, 0, "arithmetic")
@@ -226,3 +226,17 @@ def test_a_later_fit_is_not_watched_after_ctrl_c():
     with pytest.raises(KeyboardInterrupt):
         watched(model, X, Y, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=interrupt)])
     assert np.isnan(model.fit(BAD_X, Y, **FIT).history["loss"][0])
+
+
+def test_tensorboard_writes_what_it_writes_unwatched(tmp_path):
+    pytest.importorskip("tensorboard")
+
+    def logged(folder, *more):
+        board = keras.callbacks.TensorBoard(str(tmp_path / folder), update_freq=5)
+        mlp().fit(X, Y, epochs=2, callbacks=[board, *more], **FIT)
+        files = map(str, (tmp_path / folder).rglob("events.*"))
+        events = [event for file in files for event in tf.compat.v1.train.summary_iterator(file)]
+        return sorted((value.tag, event.step) for event in events for value in event.summary.value)
+
+    assert logged("watched", watch := sweeps.Watch()) == logged("plain") != []
+    assert watch.watched

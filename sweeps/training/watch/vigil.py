@@ -113,7 +113,7 @@ class Vigil:
                 if count and not KERAS_2:
                     break
                 raise
-            self._take(batch if KERAS_2 else _without_optionals(batch))
+            self._take(batch if KERAS_2 else _without_optionals(batch), iterator)
             self.step += 1
             if self.ending:
                 break
@@ -146,12 +146,14 @@ class Vigil:
         self.step += 1
         return logs
 
-    def _take(self, batch: Any) -> None:
+    def _take(self, batch: Any, iterator: Any) -> None:
         guard = self._guard = self._guard or Guard(self._model)
         if guard.function is None and not self._outside:
-            guard.prepare(batch)
+            # Keras 2 has one graph for all batches. A second one, for a short batch, would restart dropout's stream.
+            like = iterator.element_spec if KERAS_2 and not self._model.run_eagerly else batch
+            guard.prepare(like)
             try:
-                guard.arm(batch)
+                guard.arm(like)
                 self._looker = Looker(self._model)
             except Exception as error:
                 self._outside = f"its step could not be guarded ({plain_error(error)})"
