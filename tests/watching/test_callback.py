@@ -182,7 +182,7 @@ def test_loss_scaling_may_skip_some_updates_but_not_all():
     model = mlp(scaled(initial_scale=2.0**20), dtype="mixed_float16")
     assert watched(model, X, Y, epochs=2) is None
     assert compat.loss_scale(model.optimizer) < 2**19  # It falls with each skip.
-    model = mlp(scaled(), dtype="mixed_float16", loss=lambda y, out: tf.sqrt(0 * tf.cast(out, tf.float32)) + y**2)
+    model = mlp(scaled(), dtype="mixed_float16", loss=lambda y, out: tf.sqrt(0 * tf.cast(out, y.dtype)) + y**2)
     incident = watched(model, X, Y, epochs=9, recover=True)
     assert (incident.outcome, incident.failure_step, incident.fault) == (Outcome.NON_FINITE, 0, "arithmetic")
     assert incident.findings[0].code == "sqrt_at_zero" and incident.stopped and incident.noticed_step < 40
@@ -225,7 +225,8 @@ def test_a_later_fit_is_not_watched_after_ctrl_c():
     model = mlp()
     with pytest.raises(KeyboardInterrupt):
         watched(model, X, Y, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=interrupt)])
-    assert np.isnan(model.fit(BAD_X, Y, **FIT).history["loss"][0])
+    model.fit(BAD_X, Y, **FIT)
+    assert np.isnan(model.get_weights()[0]).any()
 
 
 def test_tensorboard_writes_what_it_writes_unwatched(tmp_path):
