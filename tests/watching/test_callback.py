@@ -182,7 +182,7 @@ def test_loss_scaling_may_skip_some_updates_but_not_all():
     model = mlp(scaled(initial_scale=2.0**20), dtype="mixed_float16")
     assert watched(model, X, Y, epochs=2) is None
     assert compat.loss_scale(model.optimizer) < 2**19  # It falls with each skip.
-    model = mlp(scaled(), dtype="mixed_float16", loss=lambda y, out: tf.sqrt(0 * tf.cast(out, y.dtype)) + y**2)
+    model = mlp(scaled(), dtype="mixed_float16", loss=lambda y, out: tf.sqrt(out - tf.stop_gradient(out)) + y**2)
     incident = watched(model, X, Y, epochs=9, recover=True)
     assert (incident.outcome, incident.failure_step, incident.fault) == (Outcome.NON_FINITE, 0, "arithmetic")
     assert incident.findings[0].code == "sqrt_at_zero" and incident.stopped and incident.noticed_step < 40
