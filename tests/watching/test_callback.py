@@ -9,7 +9,7 @@ from tensorflow import keras
 
 import sweeps
 from stability import Outcome
-from sweeps.training import compat, which_keras
+from sweeps.training import which_keras
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(640, 6)).astype("float32")
@@ -181,7 +181,9 @@ def test_loss_scaling_may_skip_some_updates_but_not_all():
 
     model = mlp(scaled(initial_scale=2.0**20), dtype="mixed_float16")
     assert watched(model, X, Y, epochs=2) is None
-    assert compat.loss_scale(model.optimizer) < 2**19  # It falls with each skip.
+    from sweeps.training.compat import loss_scale  # Importing it settles which Keras this process uses.
+
+    assert loss_scale(model.optimizer) < 2**19  # It falls with each skip.
     model = mlp(scaled(), dtype="mixed_float16", loss=lambda y, out: tf.sqrt(out - tf.stop_gradient(out)) + y**2)
     incident = watched(model, X, Y, epochs=9, recover=True)
     assert (incident.outcome, incident.failure_step, incident.fault) == (Outcome.NON_FINITE, 0, "arithmetic")
