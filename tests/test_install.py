@@ -3,9 +3,11 @@
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support import ROOT, command_environment, strict_json
 
@@ -57,3 +59,14 @@ def test_the_wheel_holds_every_file_of_both_packages(wheel):
     files = [path for package in ("stability", "sweeps") for path in (ROOT / package).rglob("*") if path.is_file()]
     wanted = {str(path.relative_to(ROOT)) for path in files if "__pycache__" not in path.parts}
     assert wanted <= set(zipfile.ZipFile(wheel).namelist())
+
+
+def test_pip_settles_tensorflow_before_anything_that_could_replace_it():
+    """pyproject.toml gives the reason, and `.ci/old-stacks` tries it."""
+    wanted = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    operators = {one.name: {part.operator for part in one.specifier} - {">=", "!="} for one in wanted}
+    assert {name: found for name, found in operators.items() if found} == {
+        "keras": {"<"},
+        "numpy": {"<"},
+        "tensorflow": {"=="},
+    }
