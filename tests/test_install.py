@@ -68,5 +68,6 @@ def test_pip_settles_tensorflow_before_anything_that_could_replace_it():
     assert {name: found for name, found in operators.items() if found} == {
         "keras": {"<"},
         "numpy": {"<"},
+        "pyarrow": {"<"},
         "tensorflow": {"=="},
     }
