@@ -62,6 +62,7 @@ class ScriptPlaces:
     """Where a script states its settings, as far as that was found."""
 
     model_name: str
+    data_name: str
     fit: Place | None
     optimizer: Place | None
     rate: Place | None

@@ -11,7 +11,8 @@ def keras_lines(result: Answer, recommendation: Recommendation) -> list[str]:
     settings, profile = recommendation.settings, result.profile
     if profile.script:
         return _script_lines(result, profile.script, settings)
-    lines = _optimizer_lines(profile, settings) + _scaling_lines(profile, settings, "model")
+    lines = _optimizer_lines(profile, settings)
+    lines += _scaling_lines(profile, settings, "model", "x" if profile.rows else "data")
     lines += _schedule_lines(result, settings)
     size = settings.batch_size
     return [*lines, f"model.fit(x, y, batch_size={size})" if profile.rows else f"model.fit(data)  # batched by {size}"]
@@ -42,7 +43,7 @@ def _script_lines(result: Answer, places: ScriptPlaces, settings: Settings) -> l
     if (size := settings.batch_size) != own.batch_size:
         change = f"give `fit` batch_size={size}" if profile.rows else f"batch its data by {size}"
         lines += rewritten(places.batch, size) if places.batch else [at(places.fit, change)]
-    if scaling := _scaling_lines(profile, settings, places.model_name):
+    if scaling := _scaling_lines(profile, settings, places.model_name, places.data_name):
         lines += [at(places.fit, "add this before it"), *scaling]
     return lines + _schedule_lines(result, settings)
 
@@ -52,13 +53,13 @@ def _scaled_rates(profile: Profile, rate: float) -> str:
     return f"multiply every rate that {setter} sets by {factor:.4g}, so that the highest is {rate!r}"
 
 
-def _scaling_lines(profile: Profile, settings: Settings, model: str) -> list[str]:
+def _scaling_lines(profile: Profile, settings: Settings, model: str, data: str) -> list[str]:
     if settings.init_scale == 1 or not (indices := [weight.index for weight in profile.scaled]):
         return []
     return [
         f"if not {model}.built or len({model}.weights) <= {max(indices)}:"
         "  # a model without an input shape has no weights yet",
-        f"    {model}.predict({'x' if profile.rows else 'data'}, steps=1, verbose=0)",
+        f"    {model}.predict({data}, steps=1, verbose=0)",
         f"for i in {indices}:  # the randomly drawn weights",
         f"    {model}.weights[i].assign({model}.weights[i] * {settings.init_scale!r})",
     ]

@@ -158,3 +158,15 @@ def test_a_batch_size_above_the_rows_of_a_stream_that_drops_short_batches_is_an_
     trainer = trainer_for(lambda: (forms.compiled(forms.mlp()), rows(100).batch(32, drop_remainder=True)))
     with pytest.raises(InputError, match="batch size 128 gets none"):
         burst(trainer, replace(SETTINGS, batch_size=128))
+
+
+@pytest.mark.parametrize("sizes", [(20, 9), (9, 20)])
+def test_a_shuffled_py_dataset_has_the_batch_size_of_its_whole_batches(sizes):
+    class Uneven(keras.utils.PyDataset):
+        def __len__(self):
+            return len(sizes)
+
+        def __getitem__(self, index):
+            return forms.table(sizes[index])
+
+    assert trainer_for(lambda: (forms.dataset_endless()[0], Uneven())).built.source.own_batch_size == 20

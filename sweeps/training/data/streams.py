@@ -263,6 +263,8 @@ class StreamSource:
                     kept[slot] = batch
         for kept, _, chooser in reservoirs:
             chooser.shuffle(kept)
+        if isinstance(self._data, PyDataset):  # Its batches are shuffled, so the first may have been the short one.
+            self.own_batch_size = max(map(batches.size, self._sample))
         self.spec = batches.spec_of(self._sample + self._wide)
         self.shapes_vary = any(None in spec.shape[1:] for spec in batches.leaves(self.spec))
         self.fixed_batch_size = self.shapes_vary and not self._by_size

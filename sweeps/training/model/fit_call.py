@@ -16,6 +16,7 @@ class FitCall:
     origins: Origins
     policy: str  # the global mixed-precision policy
     model_name: str  # the variable that holds the model
+    data_name: str  # the one that holds `x`
     fit_line: Frame | None
     optimizer_line: Frame | None  # where the optimizer was made, or named to `compile`
     files: tuple[str, ...]  # the user's files and cells that led there

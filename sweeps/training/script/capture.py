@@ -123,6 +123,7 @@ class _Watch:
             origins=self._origins,
             policy=keras.mixed_precision.global_policy().name,
             model_name=next((name for name, value in held.items() if value is model), "model"),
+            data_name=next((name for name, value in held.items() if value is arguments.get("x", held)), "x"),
             fit_line=lines[-1] if lines else None,
             optimizer_line=made,
             files=tuple(dict.fromkeys(files)),

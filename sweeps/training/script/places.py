@@ -20,6 +20,7 @@ def places_of(call: FitCall, own: Settings, args: Sequence[str], *, constant_rat
     rate = _number(call, args, own.learning_rate, RATE_WORDS, call.optimizer_line) if constant_rate else None
     return ScriptPlaces(
         model_name=call.model_name,
+        data_name=call.data_name,
         fit=_line(call.fit_line),
         optimizer=_line(call.optimizer_line),
         rate=rate,

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -188,3 +189,14 @@ def test_a_workload_function_may_return_callbacks():
     for phase in (Phase.SEARCH, Phase.CONFIRM):
         losses = run_burst(runner, learning_rate=0.2, batch_size=64, steps=20, phase=phase).losses
         assert losses[1:6] / losses[:5] == pytest.approx([(1 - 2 * r) ** 2 for r in (0.2, 0.2, 0.1, 0.1, 0.05)], 1e-3)
+
+
+def test_the_lines_to_paste_use_the_scripts_own_names():
+    script = START.replace("model", "net").replace("keras.Input((1,)), ", "") + "inputs = x[:64]\n"
+    Path("named.py").write_text(script + "net.fit(inputs, 3 * inputs)\n")
+    result = swept("named.py")
+    chosen = result.recommend()
+    lines = keras_lines(result, replace(chosen, settings=replace(result.present, init_scale=0.0625)))
+    names = {}
+    exec(script + "\n".join(lines), names)
+    assert 0 < abs(names["net"].get_weights()[0].item()) <= 0.0625 * 3**0.5  # Glorot's bound
