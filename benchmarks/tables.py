@@ -154,7 +154,8 @@ def false_alarms(workloads: Sequence[Workload]) -> Iterator[str]:
             found = watching.alarms(name, at_limit=at_limit)
             healthy, alarmed = np.array(found["healthy"]), np.array(found["alarmed"])
             counts = [f"{alarmed[kind].sum()} of {kind.sum()}" for kind in (healthy, ~healthy)]
-            rows.append([name, show(found["rate"]) + " (highest safe)" * at_limit, *counts, f"{found['gap']:.0g}"])
+            gap = f"{found['gap']:.0g} (last bit: {found['nudged']:.0g})" if found["gap"] else "0"
+            rows.append([name, show(found["rate"]) + " (highest safe)" * at_limit, *counts, gap])
     yield table(["workload", "rate", "alarms in healthy runs", "alarms in failed runs", "weights differ by"], rows)
 
 

@@ -57,7 +57,8 @@ def alarms(name: str, *, at_limit: bool) -> dict[str, Any]:
     """Each watched run has an unwatched twin, whose last weights say whether the run was healthy."""
 
     def measure() -> dict[str, Any]:
-        settings, healthy, alarmed, gaps = (highest_safe if at_limit else own_settings)(name), [], [], []
+        settings, healthy, alarmed = (highest_safe if at_limit else own_settings)(name), [], []
+        gaps, nudged = [0.0], [0.0]
         for seed in range(FIRST_SEED, FIRST_SEED + SEEDS):
             with _unlogged() as folder:
                 model = _trained(name, settings, seed, [watch := sweeps.Watch(folder)])
@@ -66,10 +67,11 @@ def alarms(name: str, *, at_limit: bool) -> dict[str, Any]:
             twin = _trained(name, settings, seed, [])
             healthy.append(_is_healthy(name, twin))
             alarmed.append(watch.incident is not None)
-            if not alarmed[-1]:
-                ours, theirs = (np.concatenate([w.ravel() for w in one.get_weights()]) for one in (model, twin))
-                gaps.append(float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)))
-        return {"rate": settings.learning_rate, "healthy": healthy, "alarmed": alarmed, "gap": max(gaps, default=0)}
+            if not alarmed[-1] and (gap := _gap(model, twin)):
+                gaps.append(gap)
+                nudged.append(_gap(_trained(name, settings, seed, [], nudged=True), twin))
+        found = {"rate": settings.learning_rate, "healthy": healthy, "alarmed": alarmed}
+        return found | {"gap": max(gaps), "nudged": max(nudged)}
 
     return measured(f"{name}-alarms{'-at-limit' * at_limit}", measure)
 
@@ -163,11 +165,19 @@ def _rows(name: str, settings: Settings, seed: int) -> tuple[Any, Any]:
     return x[rows], y[rows]
 
 
-def _trained(name: str, settings: Settings, seed: int, callbacks: list[Any]) -> keras.Model:
+def _trained(name: str, settings: Settings, seed: int, callbacks: list[Any], *, nudged: bool = False) -> keras.Model:
+    """`nudged` changes the last bit of the first layer's weights, to show how far training carries a rounding."""
     x, y = _rows(name, settings, seed)
     model = plain_model(getattr(splits, name), settings, seed)
+    if nudged:
+        model.weights[0].assign(np.nextafter(model.weights[0].numpy(), np.float32(np.inf)))
     model.fit(x, y, batch_size=settings.batch_size, shuffle=False, verbose=0, callbacks=callbacks)
     return model
+
+
+def _gap(model: keras.Model, twin: keras.Model) -> float:
+    ours, theirs = (np.concatenate([w.ravel() for w in one.get_weights()]) for one in (model, twin))
+    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
 
 
 def _is_healthy(name: str, model: keras.Model) -> bool:
