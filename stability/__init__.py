@@ -4,6 +4,7 @@ from stability.boundary import Boundary, Verdict
 from stability.observation import Observation
 from stability.outcome import Outcome, Trace, label
 from stability.recommendation import Recommendation
+from stability.remedies import Remedy
 from stability.settings import Settings
 from stability.space import Axis, Space
 
@@ -13,6 +14,7 @@ __all__ = [
     "Observation",
     "Outcome",
     "Recommendation",
+    "Remedy",
     "Settings",
     "Space",
     "Trace",

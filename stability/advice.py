@@ -24,7 +24,7 @@ from stability.recommendation import (
     rate_ceiling,
     slices_to_try,
 )
-from stability.settings import SETTING_NAMES, Settings, round_down
+from stability.settings import Settings, round_down
 from stability.space import ROUNDING
 
 # Settings learn well enough to be preferred for changing little if a burst gains this share of what the best one does.
@@ -87,7 +87,7 @@ class Adviser:
 
     @cached_property
     def _baseline(self) -> Settings:
-        return replace(self.own, **self.pinned)  # type: ignore[arg-type]
+        return self.own.changed(self.pinned)
 
     @cached_property
     def _passed(self) -> dict[Settings, Confirmation]:
@@ -154,7 +154,7 @@ class Adviser:
 
     def _usable(self, candidates: Iterable[Settings]) -> list[Settings]:
         """Those that fit the pins and are safe, with headroom unless they passed their long runs."""
-        fitting = [one for one in candidates if replace(one, **self.pinned) == one]  # type: ignore[arg-type]
+        fitting = [one for one in candidates if one.changed(self.pinned) == one]
         return [
             one
             for one, top in zip(fitting, self._highest_rates(fitting) if fitting else [], strict=True)
@@ -168,8 +168,8 @@ class Adviser:
 
     def _distance(self, settings: Settings) -> tuple[int, bool]:
         """How much settings change. The rate is the smallest change, as every optimizer takes another."""
-        changed = [getattr(settings, name) != getattr(self._baseline, name) for name in SETTING_NAMES]
-        return sum(changed[1:]), changed[0] and self.own_rate_known
+        changed = set(settings.differences(self._baseline))
+        return len(changed - {"learning_rate"}), "learning_rate" in changed and self.own_rate_known
 
     def _rate_change(self, settings: Settings) -> float:
         return abs(math.log(settings.learning_rate / self._baseline.learning_rate))

@@ -10,14 +10,14 @@ import numpy as np
 from stability import weak_spots
 from stability.calibration import Calibration
 from stability.ceiling import Ceiling
-from stability.edge import FLOOR, TRENDS, WEAK_SPOT, Basis, Posterior, link
+from stability.edge import FLOOR, WEAK_SPOT, Basis, Posterior, link
 from stability.evidence import PLAIN_REASONS, Evidence
 from stability.exclusion import Exclusion, failing_batch_sizes
 from stability.inference import EdgeFitter
 from stability.loss_model import LossModel
 from stability.observation import Observation
 from stability.outcome import Outcome
-from stability.settings import SETTINGS, Settings, show
+from stability.settings import WARMUP, Settings, show
 from stability.space import ROUNDING, Floats, Space
 from stability.stored import Stored
 
@@ -78,6 +78,7 @@ class Boundary(Stored):
     measured: Space | None = None  # the part of the space in which bursts ran, which only stored fits have
     evidence: Evidence | None = None
     ceilings: tuple[Ceiling, ...] = ()
+    warmed: "Boundary | None" = None  # of one slice with a warm-up, where the space itself has none
 
     @classmethod
     def fit(
@@ -118,7 +119,8 @@ class Boundary(Stored):
         if not (allowed := [o for o in observations if o.settings.batch_size not in excluded]):
             return self
         settings = [o.settings for o in allowed]
-        trend = Basis(self.space)(settings)[:, :TRENDS] @ self.posterior.weights[:, :TRENDS].mean(axis=0)
+        basis = Basis(self.space)
+        trend = basis(settings)[:, : basis.trends] @ self.posterior.weights[:, : basis.trends].mean(axis=0)
         stiff = link((np.log([one.learning_rate for one in settings]) - trend) / TREND_WIDTH)
         return replace(self, evidence=Evidence.of(self.space, allowed, _mean_risks(self.posterior, settings), stiff))
 
@@ -130,6 +132,12 @@ class Boundary(Stored):
     def has_edge(self) -> bool:
         """Whether the sweep saw both sides of an edge."""
         return 0 < self.diverged < self.bursts and not self.space.learning_rate.pinned
+
+    def part_for(self, settings: Settings) -> "Boundary":
+        """The boundary that answers for these settings: this one, or the one that was fitted with a warm-up."""
+        if self.warmed and not self.space.axis(WARMUP.name).contains(settings.warmup_steps):
+            return replace(self.warmed, ceilings=self.ceilings)
+        return self
 
     def exclusion(self, batch_size: int) -> Exclusion | None:
         """Why a batch size is ruled out: it failed, or it was not swept and lies next to one that failed."""
@@ -149,7 +157,9 @@ class Boundary(Stored):
         """The posterior mean chance that each settings diverge within a burst; NaN where that is unknown."""
         risks = self.posterior.risks(settings).mean(axis=0)
         for index, one in enumerate(settings):
-            if (self.measured or self.space).outside(one):
+            if (part := self.part_for(one)) is not self:
+                risks[index] = part.risk([one])[0]
+            elif (self.measured or self.space).outside(one):
                 risks[index] = np.nan
             elif exclusion := self.exclusion(one.batch_size):
                 risks[index] = 1.0 if exclusion.diverges else np.nan
@@ -157,6 +167,8 @@ class Boundary(Stored):
 
     def edge(self, settings: Settings) -> Edge | None:
         """The edge in the slice of `settings`. None unless the sweep found one inside its range of rates."""
+        if (part := self.part_for(settings)) is not self:
+            return part.edge(settings)
         if not self.has_edge or not self.covers(settings):
             return None
         rates = self.space.learning_rate
@@ -175,10 +187,14 @@ class Boundary(Stored):
     def max_safe_rates(self, slices: Sequence[Settings], *, risk: float = DEFAULT_RISK) -> list[float | None]:
         """The highest safe rate in the slice of each settings; None where no swept rate is safe."""
         rates = self.space.learning_rate
-        return [
+        limits = [
             min(limit, rates.high) if limit >= rates.low * (1 - ROUNDING) and self.covers(settings) else None
             for (limit, _), settings in zip(self._limits(slices, risk), slices, strict=True)
         ]
+        for index, settings in enumerate(slices):
+            if (part := self.part_for(settings)) is not self:
+                (limits[index],) = part.max_safe_rates([settings], risk=risk)
+        return limits
 
     def _limits(self, slices: Sequence[Settings], risk: float) -> list[tuple[float, str]]:
         """Each slice's limit, with its reason if something other than the fitted edge sets it."""
@@ -210,12 +226,14 @@ class Boundary(Stored):
 
     def check(self, settings: Settings, *, risk: float = DEFAULT_RISK) -> Verdict:
         """Safe means inside the swept ranges, with the risk's 95% upper bound at most `risk`, and no run against it."""
+        if (part := self.part_for(settings)) is not self:
+            return part.check(settings, risk=risk)
         (limit,) = self.max_safe_rates([settings], risk=risk)
         unknown = Verdict(
             settings=settings, safe=False, reason="", edge=self.edge(settings), max_safe_learning_rate=limit
         )
         if outside := self.space.outside(settings):
-            parts = [f"{n} {show(getattr(settings, n))} (swept: {getattr(self.space, n)})" for n in outside]
+            parts = [f"{n} {show(settings.get(n))} (swept: {self.space.axes.get(n, 'only your own')})" for n in outside]
             reason = f"Outside what was swept: {'; '.join(parts)}. Only what was measured is called safe."
             return replace(unknown, reason=reason, measured=False)
         if self.measured and (outside := self.measured.outside(settings)):
@@ -276,8 +294,8 @@ class Boundary(Stored):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values from which `from_dict` gives the same answers, bit for bit."""
-        own = {name: getattr(self, name) for name in ("evidence", "progress")}
-        stored = asdict(replace(self, evidence=None, progress=None))
+        own = {name: getattr(self, name) for name in ("evidence", "progress", "warmed")}
+        stored = asdict(replace(self, evidence=None, progress=None, warmed=None))
         fit: dict[str, Any] = stored.pop("posterior")
         fit |= {name: fit[name].tolist() for name in ("weights", "shapes")}
         return fit | stored | {name: part and part.to_dict() for name, part in own.items()}
@@ -287,14 +305,16 @@ class Boundary(Stored):
         rest = dict(stored)
         space = Space.from_dict(rest.pop("space"))
         weights, shapes = (np.array(rest.pop(name), dtype=float) for name in ("weights", "shapes"))
-        columns = Basis(space)([space.at([0.5] * len(SETTINGS))]).shape[1]
-        if weights.shape != (len(shapes), columns) or shapes.shape[1:] != (WEAK_SPOT.stop,):
+        columns = Basis(space)([space.at([0.5] * len(space.names))]).shape[1]
+        if weights.shape != (len(shapes), columns) or shapes.shape[1:] != (WEAK_SPOT.stop + space.extras,):
             raise ValueError("The stored posterior does not fit the stored space.")
         if not (np.isfinite(weights).all() and np.isfinite(shapes).all()):
             raise ValueError("The stored posterior holds numbers that are not finite.")
         rest["evidence"] = rest.get("evidence") and Evidence.from_dict(space, rest["evidence"])
         rest["progress"] = rest["progress"] and LossModel.from_dict(space, rest["progress"])
-        return super().from_dict(rest | {"posterior": Posterior(space=space, weights=weights, shapes=shapes)})
+        warmed = rest.pop("warmed", None)
+        boundary = super().from_dict(rest | {"posterior": Posterior(space=space, weights=weights, shapes=shapes)})
+        return replace(boundary, warmed=cls.from_dict(warmed)) if warmed else boundary
 
 
 def _mean_risks(posterior: Posterior, settings: Sequence[Settings]) -> Floats:

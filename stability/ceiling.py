@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stability.evidence import BATCH, NEARBY, points_of
-from stability.settings import Settings
+from stability.evidence import BATCH, EXTRA_NEARBY, NEARBY, points_of
+from stability.settings import Settings, extra_logs
 from stability.space import Floats
 from stability.stored import Stored
 
@@ -31,8 +31,10 @@ class Ceiling(Stored):
         caps = [(limit * self.share * JUST_UNDER, self.reason_elsewhere or self.reason) for limit in limits.tolist()]
         if self.failed:
             near = (np.abs(points_of(slices) - points_of([self.failed]))[:, BATCH:] <= NEARBY).all(axis=1)
+            at = extra_logs(self.failed, self.failed)
             for index in np.flatnonzero(near).tolist():
-                caps[index] = (self.failed.learning_rate * STEP_BACK, self.reason)
+                if np.abs(np.subtract(extra_logs(slices[index], self.failed), at)).max() <= EXTRA_NEARBY:
+                    caps[index] = (self.failed.learning_rate * STEP_BACK, self.reason)
         for proven in self.proven:
             for index, settings in enumerate(slices):
                 if same_slice(settings, proven) and proven.learning_rate > caps[index][0]:

@@ -2,11 +2,10 @@
 
     P(diverge) = floor + (1 - floor - SURVIVAL) * link((log rate - g(slice)) / width(slice))
 
-A slice is a batch size, an init scale and a clip. g is a linear trend in their logs plus smooth terms,
-and log width is linear in them. The floor holds failures that ignore the rate, everywhere or in a weak spot.
+A slice is a batch size, an init scale, a clip and any extra settings. g is a linear trend in their logs plus smooth
+terms, and log width is linear in them. The floor holds failures that ignore the rate, everywhere or in a weak spot.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -26,11 +25,13 @@ SURVIVAL = 0.005
 # Highest order of a smooth term for one setting alone, and summed over settings that interact.
 MAX_ORDER = 5
 MAX_JOINT_ORDER = 4
-# The level and the three trends come first among the weights.
-TRENDS = 4
+# Interactions with an extra setting stop at this order, which keeps the weights fewer than the bursts.
+MAX_EXTRA_JOINT_ORDER = 3
+# Every slice begins with a batch size, an init scale and a clip.
+USUAL, CLIP = 3, 2
 
 # A shape is a row of what the fit integrates over: log width; its slope along each setting; five sizes that only
-# the prior reads; the log floor; and a weak spot.
+# the prior reads; the log floor; and a weak spot. The width's slopes along any extra settings end the row.
 WIDTH, WIDTH_SLOPES, FLOOR = 0, slice(1, 4), 9
 WEAK_SPOT = slice(FLOOR + 1, FLOOR + 1 + weak_spots.COLUMNS)
 MAX_FLOOR = 0.95
@@ -55,12 +56,17 @@ def _link_table() -> tuple[Floats, Floats]:
 
 @cache
 def _terms(swept: tuple[bool, ...], off: bool) -> Floats:
-    choices = [range(MAX_ORDER + 1 if varies else 1) for varies in swept]
-    orders = [o for o in itertools.product(*choices) if sum(o) <= MAX_JOINT_ORDER or sum(o) == max(o)]
+    def highest(order: tuple[int, ...]) -> int:
+        return MAX_EXTRA_JOINT_ORDER if any(order[USUAL:]) else MAX_JOINT_ORDER
+
+    orders: list[tuple[int, ...]] = [()]
+    for varies in swept:
+        longer = ((*order, last) for order in orders for last in range(MAX_ORDER + 1 if varies else 1))
+        orders = [order for order in longer if sum(order) <= highest(order) or sum(order) == max(order)]
     terms = [(*order, 0) for order in orders if sum(order) > 1]
     if off:
-        terms += [(batch, init, 0, 1) for batch, init, clip in orders if not clip and batch + init < MAX_JOINT_ORDER]
-    return np.array(terms, dtype=float).reshape(-1, 4)
+        terms += [(*order, 1) for order in orders if not order[CLIP] and sum(order) < highest(order)]
+    return np.array(terms, dtype=float).reshape(-1, len(swept) + 1)
 
 
 @dataclass(frozen=True)
@@ -71,29 +77,39 @@ class Basis:
 
     @cached_property
     def spans(self) -> Floats:
-        """The lengths of the axes of batch size, init scale and clip, in logs."""
+        """The lengths of the slice's axes, in logs."""
         return np.array([axis.log_span for axis in self.space.slice_axes])
 
     @property
+    def trends(self) -> int:
+        """How many of the weights are the level and the trends, which come first."""
+        return 1 + len(self.spans)
+
+    @property
     def terms(self) -> Floats:
-        """One row per smooth term: its order in batch size, init scale and clip, and whether it is for "off" only."""
+        """One row per smooth term: its order in each of the slice's settings, and whether it is for "off" only."""
         return _terms(tuple(self.spans > 0), self.space.clip.off and bool(self.space.clip.points))
 
     def __call__(self, settings: Sequence[Settings]) -> Floats:
-        """One row per settings: the level, three trends, then the smooth terms."""
+        """One row per settings: the level, a trend for each setting, then the smooth terms."""
         positions, terms = self.space.slice_positions(settings), self.terms
         centred = 2 * positions - 1
         # Order 1 is a straight line, and the higher ones are cosines, which stay tame at the ends of a range.
         waves = np.cos(np.pi * positions[:, :, None] * np.arange(MAX_ORDER + 1))
         waves[:, :, 1] = centred
-        smooth = waves[:, np.arange(3), terms[:, :3].astype(int)].prod(axis=2)
+        smooth = waves[:, np.arange(len(self.spans)), terms[:, :-1].astype(int)].prod(axis=2)
         off = np.array([s.clip is None for s in settings])[:, None]
-        return np.hstack([np.ones((len(settings), 1)), centred * self.spans / 2, smooth * (off | (terms[:, 3] == 0))])
+        return np.hstack([np.ones((len(settings), 1)), centred * self.spans / 2, smooth * (off | (terms[:, -1] == 0))])
 
 
 def widths_at(shapes: Floats, positions: Floats) -> Floats:
     """The edge's width, in logs of the rate: one row per shape, one column per slice's positions."""
-    return np.exp(shapes[:, [WIDTH]] + shapes[:, WIDTH_SLOPES] @ (positions - 0.5).T)
+    slopes = np.hstack([shapes[:, WIDTH_SLOPES], extra_slopes(shapes, positions.shape[1] - USUAL)])
+    return np.exp(shapes[:, [WIDTH]] + slopes @ (positions - 0.5).T)
+
+
+def extra_slopes(shapes: Floats, extras: int) -> Floats:
+    return shapes[:, shapes.shape[1] - extras :]
 
 
 def floors_at(shapes: Floats, positions: Floats) -> Floats:

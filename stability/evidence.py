@@ -16,16 +16,18 @@ from numpy.typing import NDArray
 
 from stability.observation import Observation
 from stability.outcome import Outcome
-from stability.settings import SETTING_NAMES, Settings, show
+from stability.settings import SETTING_NAMES, Scale, Settings, setting_named, show
 from stability.space import Floats, Space
 
-# A point is the logs of the four settings. This stands for the log of "off", far above any threshold's.
+# A point is the logs of the settings. This stands for the log of "off", far above any threshold's.
 OFF = 100.0
 RATE, BATCH, INIT, CLIP = range(4)
 # A survivor supports slices within these factors of its batch size, init scale and clip, one setting at a time.
 SUPPORT = np.log([2.01, 2.01, 3.2])
 # A failure that is part of no larger hole counts only within these factors, in all three at once.
 NEARBY = np.log([1.0, 1.6, 2.0]) + 1e-3
+# The same two factors for each extra setting.
+EXTRA_SUPPORT, EXTRA_NEARBY = math.log(2.01), math.log(2.0)
 # In natural logs: a survivor up to this far above a failure shows that it was bad luck. If there is none, safe ends
 # this far below the failure.
 ANSWERING, JUST_UNDER = math.log(3.0), 0.05
@@ -75,7 +77,7 @@ class Evidence:
         cls, space: Space, observations: Sequence[Observation], risks: Floats | None = None, trend: Floats | None = None
     ) -> "Evidence":
         """`risks` are each burst's under the fit, and `trend` under a fit too stiff to bend around a hole."""
-        points = points_of([o.settings for o in observations])
+        points = points_of([o.settings for o in observations], space)
         crashed = np.array([o.outcome is Outcome.ERROR for o in observations])
         diverged = np.array([o.outcome.diverged for o in observations])
         survivors, failed, holes = points[~crashed & ~diverged], diverged.copy(), []
@@ -99,7 +101,7 @@ class Evidence:
         """For each slice, the highest rate that the bursts allow there (0 if none), and why no higher one."""
         known: dict[tuple[float, ...], tuple[float, str]] = {}
         found = []
-        for settings, point in zip(slices, points_of(slices), strict=True):
+        for settings, point in zip(slices, points_of(slices, self.space), strict=True):
             keys = self._around(settings.batch_size, point)
             known |= {key: min(self._caps(np.array(key)), key=itemgetter(0)) for key in keys if key not in known}
             found.append(min(known[key] for key in keys))
@@ -107,15 +109,19 @@ class Evidence:
 
     def objections(self, settings: Settings) -> list[tuple[float, str]]:
         """Every cap on one slice with its reason. Those of holes come first, as they say the most."""
-        keys = self._around(settings.batch_size, points_of([settings])[0])
+        keys = self._around(settings.batch_size, points_of([settings], self.space)[0])
         return sorted(
             (cap for key in keys for cap in self._caps(np.array(key))), key=lambda cap: cap[1] in PLAIN_REASONS
         )
 
     def hole_cap(self, settings: Settings) -> float:
         """The highest rate in a slice that no large hole may reach."""
-        (point,) = points_of([settings])
+        (point,) = points_of([settings], self.space)
         return math.exp(min((self._below(h, point[BATCH:]) for h in self.holes if not h.local), default=math.inf))
+
+    @property
+    def _nearby(self) -> Floats:
+        return np.append(NEARBY, [EXTRA_NEARBY] * self.space.extras)
 
     def _around(self, size: int, point: Floats) -> list[tuple[float, ...]]:
         """The slices that answer for a point. A batch size that was not swept needs the swept ones on both sides."""
@@ -129,7 +135,8 @@ class Evidence:
     def _caps(self, at: Floats) -> list[tuple[float, str]]:
         """The rates up to which failures, and then survivors, allow a slice."""
         apart = np.abs(self.survivors[:, BATCH:] - at)
-        near, alike = apart <= SUPPORT, apart[:, -1] < OFF / 2  # alike: both clip, or neither does
+        near = apart <= np.append(SUPPORT, [EXTRA_SUPPORT] * self.space.extras)
+        alike = apart[:, CLIP - BATCH] < OFF / 2  # both clip, or neither does
         groups = (apart[:, 0] == 0, *(alike & column for column in near.T))
         support = min(self.survivors[group, RATE].max(initial=-math.inf) for group in groups)
         below, reason = min(((self._below(hole, at), hole.reason) for hole in self.holes), default=(math.inf, ""))
@@ -142,7 +149,7 @@ class Evidence:
     def _below_failures(self, at: Floats) -> float:
         """The log rate just under the lowest failure nearby that no survivor a little above it answers."""
         failed, survived = (
-            np.sort(points[_inside(points[:, BATCH:], at - NEARBY, at + NEARBY), RATE])
+            np.sort(points[_inside(points[:, BATCH:], at - self._nearby, at + self._nearby), RATE])
             for points in (self.failures, self.survivors)
         )
         unanswered = np.append(survived, math.inf)[np.searchsorted(survived, failed)] > failed + ANSWERING
@@ -153,8 +160,8 @@ class Evidence:
         low, high = np.array(hole.low[BATCH:]), np.array(hole.high[BATCH:])
         if not hole.local:
             between = _inside(self.survivors[:, BATCH:], np.minimum(low, at), np.maximum(high, at))
-        elif (np.abs(at - low) <= NEARBY).all():
-            between = _inside(self.survivors[:, BATCH:], at - NEARBY, at + NEARBY)
+        elif (np.abs(at - low) <= self._nearby).all():
+            between = _inside(self.survivors[:, BATCH:], at - self._nearby, at + self._nearby)
         else:
             return math.inf
         rates = self.survivors[between, RATE]
@@ -167,14 +174,21 @@ class Evidence:
 
     @classmethod
     def from_dict(cls, space: Space, stored: dict[str, Any]) -> "Evidence":
-        survivors, failures = (np.array(stored[name], dtype=float).reshape(-1, 4) for name in ("survivors", "failures"))
+        shape = (-1, len(space.names))
+        survivors, failures = (np.array(stored[name], dtype=float).reshape(shape) for name in ("survivors", "failures"))
         holes = tuple(Hole(**hole) for hole in stored["holes"])
         return cls(space=space, survivors=survivors, failures=failures, holes=holes)
 
 
-def points_of(settings: Sequence[Settings]) -> Floats:
-    rows = [[getattr(one, name) or math.exp(OFF) for name in SETTING_NAMES] for one in settings]
-    return np.array([[round(math.log(value), STORED_DECIMALS) for value in row] for row in rows]).reshape(-1, 4)
+def points_of(settings: Sequence[Settings], space: Space | None = None) -> Floats:
+    """One row per settings: the logs of the four settings, and of the extra ones that a space has."""
+    scales = {name: setting_named(name).scale for name in (space.names if space else SETTING_NAMES)}
+
+    def log(value: float | None, scale: Scale) -> float:
+        return OFF if value is None else round(math.log(scale.stretched(value)), STORED_DECIMALS)
+
+    rows = [[log(one.get(name), scale) for name, scale in scales.items()] for one in settings]
+    return np.array(rows).reshape(-1, len(scales))
 
 
 def _inside(points: Floats, low: Floats, high: Floats) -> NDArray[np.bool_]:
@@ -186,7 +200,7 @@ def _gathered(points: Floats, suspects: NDArray[np.bool_], survivors: Floats) ->
     left = np.flatnonzero(suspects)
     left = left[np.argsort(points[left, RATE], kind="stable")[:MAX_SUSPECTS]]
     # Distances only order the growth. Rates span many more logs than the other settings do.
-    scaled = points / [4, 1, 1, 1.5]
+    scaled = points / np.append([4, 1, 1, 1.5], np.ones(points.shape[1] - len(SETTING_NAMES)))
     scaled[:, CLIP] = np.minimum(scaled[:, CLIP], scaled[points[:, CLIP] < OFF, CLIP].max(initial=0) + 1)
     groups = []
     while len(left):

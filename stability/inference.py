@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri, softmax
 
 from stability import prior, weak_spots
-from stability.edge import FLOOR, TRENDS, WEAK_SPOT, WIDTH, Posterior
+from stability.edge import FLOOR, WEAK_SPOT, WIDTH, Posterior, extra_slopes
 from stability.observation import Observation
 from stability.propagation import Problem
 from stability.space import Floats, Space
@@ -56,10 +56,10 @@ class EdgeFitter:
         self._space = space
         self._random = np.random.default_rng(seed)
         self._prior = prior.Prior(space)
-        self._mean, self._sd = prior.MEAN, prior.SD
+        self._mean, self._sd = self._prior.mean, self._prior.sd
         self._spots, self._spot_prior = weak_spots.candidates(space)
         self._spot_belief = self._spot_prior
-        self._likely = prior.MEAN[None]
+        self._likely = self._prior.mean[None]
 
     def fit(self, observations: Sequence[Observation], effort: Effort = THOROUGH) -> Posterior:
         """The posterior given observations, none of which may be an error."""
@@ -69,15 +69,15 @@ class EdgeFitter:
             int(effort.final_shapes * min(FULL_EFFORT_BURSTS / len(observations), 1) / 2), effort.shapes // 2
         )
         for count in [effort.shapes] * effort.rounds + [final]:
-            half = self._random.standard_normal((count // 2, len(prior.MEAN)))
+            half = self._random.standard_normal((count // 2, len(self._prior.mean)))
             noise = np.vstack([half, -half])
             shapes = self._mean + self._sd * noise
             proposal = self._spot_proposal(problem)
             chosen = self._random.permutation(_spread_over(proposal, count, self._random.random()))
             shapes[:, WEAK_SPOT] = self._spots[chosen]
             means, covariances, evidence = problem.solve(shapes)
-            unusual = np.square((shapes - prior.MEAN) / prior.SD) - np.square(noise)
-            odds = np.log(self._spot_prior[chosen] / proposal[chosen]) - unusual[:, prior.NORMAL].sum(axis=1) / 2
+            unusual = np.square((shapes - self._prior.mean) / self._prior.sd) - np.square(noise)
+            odds = np.log(self._spot_prior[chosen] / proposal[chosen]) - unusual[:, self._prior.normal].sum(axis=1) / 2
             log_weights = np.nan_to_num(evidence + odds, nan=-1e30)
             self._adapt(shapes, log_weights, len(observations))
             self._spot_belief = np.bincount(chosen, softmax(log_weights), len(proposal)).astype(float)
@@ -96,14 +96,15 @@ class EdgeFitter:
         problem.take_hints(self._usual_shape())
         used, among_used = np.unique(picks[::2], return_inverse=True)
         weights[::2] = self._draw(*problem.solve(shapes[used])[:2], among_used)
-        joint = weights[:, TRENDS:][:, np.count_nonzero(self._prior.basis.terms, axis=1) > 1]
+        joint = weights[:, self._prior.basis.trends :][:, np.count_nonzero(self._prior.basis.terms, axis=1) > 1]
         misfit = np.hypot(MISFIT_SD, MISFIT_SHARE * np.linalg.norm(joint, axis=1))
         weights[:, 0] += problem.centre + misfit * self._random.permutation(ndtri(spaced))
         self._likely = shapes[picks[:: max(len(picks) // HELD_OUT_SHAPES, 1)]]
+        kept = np.hstack([shapes[:, : WEAK_SPOT.stop], extra_slopes(shapes, self._space.extras)])
         return Posterior(
             space=self._space,
             weights=weights.round(STORED_DECIMALS),
-            shapes=shapes[picks, : WEAK_SPOT.stop].round(STORED_DECIMALS),
+            shapes=kept[picks].round(STORED_DECIMALS),
         )
 
     def _offer_spots(
@@ -160,8 +161,8 @@ class EdgeFitter:
     def _spot_proposal(self, problem: Problem) -> Floats:
         """Half of it is what the last round believed, and half what the bursts suggest under the usual width."""
         shapes = np.tile(self._mean, (len(self._spots), 1))
-        shapes[:, WIDTH] = min(self._mean[WIDTH], prior.MEAN[WIDTH])
-        shapes[:, FLOOR], shapes[:, WEAK_SPOT] = prior.MEAN[FLOOR], self._spots
+        shapes[:, WIDTH] = min(self._mean[WIDTH], self._prior.mean[WIDTH])
+        shapes[:, FLOOR], shapes[:, WEAK_SPOT] = self._prior.mean[FLOOR], self._spots
         suggested = softmax(np.log(self._spot_prior) + problem.rough_evidence(shapes))
         return np.asarray(0.45 * (self._spot_belief + suggested) + 0.1 * self._spot_prior)
 
@@ -175,9 +176,9 @@ class EdgeFitter:
         # A few shapes are a noisy guide, so the proposal moves only as far as their number warrants.
         trust = len(shapes) / (len(shapes) + 12)
         self._mean = trust * mean + (1 - trust) * self._mean
-        narrowest = prior.SD * min(NARROWEST / math.sqrt(bursts), 0.8)
+        narrowest = self._prior.sd * min(NARROWEST / math.sqrt(bursts), 0.8)
         self._sd = np.clip(
-            np.sqrt(trust * variance + (1 - trust) * self._sd**2), narrowest, prior.SD * PROPOSAL_INFLATION
+            np.sqrt(trust * variance + (1 - trust) * self._sd**2), narrowest, self._prior.sd * PROPOSAL_INFLATION
         )
 
 

@@ -19,6 +19,7 @@ MAX_POINTS = 320
 LOWEST_GAIN = -0.1
 # Log-normal priors, as medians: length scales of log rate and of the three positions, then the noise.
 PRIOR_MEDIANS = np.array([3.5, 3.0, 2.5, 3.0, 0.04])
+EXTRA_PRIOR_MEDIAN = 2.5  # the length scale of each extra setting's position
 PRIOR_LOG_SD = 0.7
 # Bursts at the very edge scatter widely. The noise of each grows with its risk, by this factor at risk 1.
 EDGE_NOISE = 8.0
@@ -63,15 +64,15 @@ class LossModel:
             "gains": np.array(gains),
             "risks": np.array(kept_risks),
         }
+        start = np.log(np.insert(PRIOR_MEDIANS, -1, [EXTRA_PRIOR_MEDIAN] * space.extras))
 
         def surprise(log_scales: Floats) -> float:
             model = cls(space=space, scales=np.exp(log_scales), **data)
             factor = np.linalg.cholesky(model._covariance)
             residual = np.linalg.solve(factor, model.gains / model._spread)
-            prior = np.square((log_scales - np.log(PRIOR_MEDIANS)) / PRIOR_LOG_SD).sum()
+            prior = np.square((log_scales - start) / PRIOR_LOG_SD).sum()
             return float(np.log(np.diag(factor)).sum() + 0.5 * (residual @ residual + prior))
 
-        start = np.log(PRIOR_MEDIANS)
         bounds = [(value - 3, value + 3) for value in start]
         best = minimize(surprise, start, method="L-BFGS-B", bounds=bounds, options={"maxiter": 10})
         learned = (

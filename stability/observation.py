@@ -8,13 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stability.outcome import LEARNED_GAIN, MOVED_FAR, ROSE_CLEARLY, Outcome, Trace, above, gain, label, unlearned
-from stability.settings import Settings
+from stability.settings import Settings, extra_logs
 from stability.space import OFF_DISTANCE, Floats
 
 # The best rate of a slice is read from this many of the most similar bursts that learned.
 NEIGHBOURS = 8
 # Init scales or clips whose logs differ by no more than this (a third) behave alike.
 ALIKE = 0.3
+# So do warm-ups and the optimizer's arguments within a factor of two.
+EXTRAS_ALIKE = 0.7
 # A gain that noise cannot turn into none.
 CLEAR_GAIN = 0.25
 # Where targets are noisy, no model gets a tenth below a constant. Then a burst has learned if it gains this share of
@@ -118,13 +120,14 @@ def reconcile(
 
     clips = [o.settings.clip for o in (*learned, *judged) if o.settings.clip is not None]
     off = math.log(max(clips, default=1.0)) + OFF_DISTANCE
-    slices = np.array([_slice(o.settings, off) for o in learned])
+    like = learned[0].settings
+    slices = np.array([_slice(o.settings, off, like) for o in learned])
     losses = np.array([math.inf if o.final_loss is None else o.final_loss for o in learned])
     gains = np.array([_gain(o) for o in learned])
     clear = gains >= CLEAR_GAIN
     rates = np.array([o.settings.learning_rate for o in learned])
     for index in slow:
-        own, offsets = observations[index], slices - _slice(judged[index].settings, off)
+        own, offsets = observations[index], slices - _slice(judged[index].settings, off, like)
         # A tighter clip slows learning down, so bursts with a much looser one say nothing about this one.
         comparable = offsets[:, 2] <= ALIKE
         limits = [math.inf]
@@ -138,6 +141,7 @@ def reconcile(
         else:
             # Its own measurements showed no harm. The less its weights moved, the more it takes to overrule them.
             alike = (offsets[:, 0] <= 0) & (np.abs(offsets[:, 1]) <= ALIKE)
+            alike &= (np.abs(offsets[:, 3:]) <= EXTRAS_ALIKE).all(axis=1)
             limits += _best_rate(rates, losses, _nearest(offsets, comparable & clear & alike))
             near, moved = _nearest(offsets, comparable), own.moved or 0.0
             if clear[near].any() and moved > STIRRED:
@@ -206,9 +210,9 @@ def _by_noise(observation: Observation, needed: float) -> Observation:
     return replace(observation, outcome=outcome, final_loss=final)
 
 
-def _slice(settings: Settings, off: float) -> Floats:
+def _slice(settings: Settings, off: float, like: Settings) -> Floats:
     clip = off if settings.clip is None else math.log(settings.clip)
-    return np.array([math.log(settings.batch_size), math.log(settings.init_scale), clip])
+    return np.array([math.log(settings.batch_size), math.log(settings.init_scale), clip, *extra_logs(settings, like)])
 
 
 class _BlindJudge:

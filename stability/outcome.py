@@ -35,6 +35,9 @@ DEAD_SPREAD = 0.003
 INFERENCE_FACTOR = 3.0
 # Loss scaling starts at 2**15 and halves on each skipped step. No finite gradient needs it this low.
 SPENT_LOSS_SCALE = 2.0**-15
+# A warm-up can settle a model so well that a blow-up starts from rounding errors, and is still small when the burst
+# ends. No sound run's loss or gradient norm grows this many times over its last quarter, at nearly every step.
+REGROWTH_FACTOR, REGROWTH_SHARE, MIN_REGROWTH_STEPS = 100.0, 0.9, 8
 # The end of a run is its last tenth; with no fixed examples to measure on, the last quarter, for less noise.
 TAIL_SHARE = 0.1
 BLIND_TAIL_SHARE = 0.25
@@ -98,6 +101,12 @@ class Trace:
     loss_scale: float | None = None
     clip_size: float | None = None  # the median of what the clip mode compares with its threshold
     clipped_share: float | None = None
+    warmup_steps: int = 0
+
+    @property
+    def judged_losses(self) -> Floats:
+        """Those after the warm-up, during which the rate had not yet reached its value."""
+        return self.losses[min(self.warmup_steps, len(self.losses) - 1) :]
 
     @property
     def start_loss(self) -> float:
@@ -107,17 +116,17 @@ class Trace:
     def final_loss(self) -> float:
         """The loss at inference, or halfway to that of the last steps if they were worse: it may be a lucky moment."""
         if self.probe is None:
-            ending = np.median(_tail(self.losses, TAIL_SHARE))
-            return float(np.maximum(np.mean(_tail(self.losses, BLIND_TAIL_SHARE)), ending))
+            ending = np.median(_tail(self.judged_losses, TAIL_SHARE))
+            return float(np.maximum(np.mean(_tail(self.judged_losses, BLIND_TAIL_SHARE)), ending))
         if self.probe.rise_noise is not None:
             return self.probe.final_loss  # it is compared with the start, so it is measured alike
-        training = float(np.median(_tail(self.losses, TAIL_SHARE))) - self.probe.penalty
+        training = float(np.median(_tail(self.judged_losses, TAIL_SHARE))) - self.probe.penalty
         return float(np.maximum(self.probe.final_loss, (self.probe.final_loss + training) / 2))
 
     @property
     def tail_noise(self) -> float:
         """The standard error of the last losses' mean."""
-        tail = _tail(self.losses, BLIND_TAIL_SHARE)
+        tail = _tail(self.judged_losses, BLIND_TAIL_SHARE)
         with np.errstate(all="ignore"):
             return float(np.std(tail) / math.sqrt(len(tail)))
 
@@ -147,8 +156,10 @@ def label(trace: Trace) -> Outcome:
     """
     if _non_finite(trace):
         return Outcome.NON_FINITE
-    ending = float(np.median(_tail(trace.losses, TAIL_SHARE)))
+    ending = float(np.median(_tail(trace.judged_losses, TAIL_SHARE)))
     if ending < -RUNAWAY_FACTOR * max(abs(trace.start_loss), 1.0):
+        return Outcome.EXPLODED
+    if trace.warmup_steps and (_regrows(trace.judged_losses) or _regrows(trace.gradient_norms[trace.warmup_steps :])):
         return Outcome.EXPLODED
     if trace.probe is not None:
         return _label_probed(trace, trace.probe)
@@ -177,6 +188,13 @@ def _tail(losses: Floats, share: float) -> Floats:
     return losses[-math.ceil(len(losses) * share) :]
 
 
+def _regrows(values: Floats) -> bool:
+    tail = _tail(values, BLIND_TAIL_SHARE)
+    if len(tail) < MIN_REGROWTH_STEPS or not 0 < REGROWTH_FACTOR * tail[0] < tail[-1]:
+        return False
+    return bool(np.mean(np.diff(tail) > 0) >= REGROWTH_SHARE)
+
+
 def _still_falling(losses: Floats) -> bool:
     """Whether the last quarter of the losses lies below the one before, by more than their noise."""
     quarter = max(len(losses) // 4, 1)
@@ -199,7 +217,7 @@ def _non_finite(trace: Trace) -> bool:
 
 
 def _label_probed(trace: Trace, probe: Probe) -> Outcome:
-    tail = _tail(trace.losses, TAIL_SHARE)
+    tail = _tail(trace.judged_losses, TAIL_SHARE)
     ordinary = max(probe.start_loss, probe.constant_loss, float(trace.losses[0]))
     if above(float(np.median(tail)), ordinary, EXPLODED_FACTOR):
         return Outcome.EXPLODED
@@ -221,8 +239,8 @@ def _label_probed(trace: Trace, probe: Probe) -> Outcome:
         return Outcome.COLLAPSED
     # Learning a large target mean moves the weights too, but then the outputs spread and the loss falls.
     damaged = (
-        (probe.final_spread < probe.start_spread and not _still_falling(trace.losses))
+        (probe.final_spread < probe.start_spread and not _still_falling(trace.judged_losses))
         or above(probe.final_loss, probe.start_loss, 1 + ROSE_SLIGHTLY)
-        or above(float(np.mean(trace.losses)) - probe.penalty, ordinary, 1 + ROSE_CLEARLY)
+        or above(float(np.mean(trace.judged_losses)) - probe.penalty, ordinary, 1 + ROSE_CLEARLY)
     )
     return Outcome.COLLAPSED if damaged and (trace.moved or 0.0) > MOVED_FAR else Outcome.SLOW

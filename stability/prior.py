@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.special import expit
 
-from stability.edge import FLOOR, WEAK_SPOT, WIDTH, WIDTH_SLOPES, Basis
+from stability.edge import CLIP, FLOOR, USUAL, WEAK_SPOT, WIDTH, WIDTH_SLOPES, Basis
 from stability.space import Floats, Space
 
 # Standard deviations, in natural logs of the rate: of the edge's level, and of its slope per log of a setting
@@ -32,12 +32,14 @@ BATCH_POWER, BATCH_POWER_SD = 0.25, 0.25
 CLIP_FADE, UNCLIPPED_FACTOR = 1.5, 2.0
 # A bend is turned into weights on this many values of each setting, to about this error.
 GRID_VALUES, GRID_ERROR = 11, 0.03
+# Each extra setting adds a curvature and a slope of the width to a shape, with the same priors as the others have.
+CURVATURE_SD, WIDTH_SLOPE_SD = 0.6, 0.7
 
 _NORMALS: list[tuple[int | slice, float, float]] = [
     (WIDTH, math.log(0.13), 0.9),
-    (WIDTH_SLOPES, 0.0, 0.7),
+    (WIDTH_SLOPES, 0.0, WIDTH_SLOPE_SD),
     (ROUGHNESS, math.log(0.28), 0.8),
-    (CURVATURES, 0.0, 0.6),
+    (CURVATURES, 0.0, CURVATURE_SD),
     (INTERACTION, math.log(0.7), 0.4),
     (FLOOR, math.log(0.0005), 1.7),
     (WEAK_SPOT, 0.0, 1.0),  # unused: a weak spot is chosen from a list
@@ -50,32 +52,38 @@ _NORMALS: list[tuple[int | slice, float, float]] = [
 MEAN, SD = np.empty((2, INIT_SLOPE + 1))
 for _part, _mean, _sd in _NORMALS:
     MEAN[_part], SD[_part] = _mean, _sd
-# The parts that have independent normal priors.
-NORMAL = np.delete(np.arange(len(MEAN)), WEAK_SPOT)
 
 
 class Prior:
-    """Given a shape, the weights are normal around zero."""
+    """Given a shape, the weights are normal around zero. The `normal` parts of a shape have a `mean` and an `sd`."""
 
     def __init__(self, space: Space) -> None:
         self.basis = basis = Basis(space)
-        shares = np.linspace(0, 1, GRID_VALUES)
-        grid = space.slices(dict.fromkeys(map(axis.at, shares)) for axis in space.slice_axes)
-        self._positions = space.slice_positions(grid)
+        self.mean = np.append(MEAN, np.zeros(2 * space.extras))
+        self.sd = np.append(SD, np.repeat([CURVATURE_SD, WIDTH_SLOPE_SD], space.extras))
+        self.normal = np.delete(np.arange(len(self.mean)), WEAK_SPOT)
+        # The bends are the same at every value of the extra settings, so they leave those settings' weights alone.
+        shares, axes = np.linspace(0, 1, GRID_VALUES), space.slice_axes
+        values = [dict.fromkeys(map(axis.at, shares)) for axis in axes[:USUAL]]
+        grid = space.slices([*values, *([axis.low] for axis in axes[USUAL:])])
+        self._positions = space.slice_positions(grid)[:, :USUAL]
+        bent = np.append(np.arange(basis.trends) <= USUAL, ~basis.terms[:, USUAL:-1].any(axis=1))
         self._off = np.array([settings.clip is None for settings in grid])
-        design, ridge = basis(grid), np.diag(np.square(GRID_ERROR / self.sizes(MEAN[None])[0]))
+        design, ridge = basis(grid) * bent, np.diag(np.square(GRID_ERROR / self.sizes(self.mean[None])[0]))
         self._to_weights = np.linalg.solve(design.T @ design + ridge, design.T).T
 
     def sizes(self, shapes: Floats) -> Floats:
         """Each weight's standard deviation without the bends, for each shape."""
         terms = self.basis.terms
-        orders = terms[:, :3] + terms[:, 3:] * [0, 0, OFF_ORDER]
+        orders = terms[:, :-1].copy()
+        orders[:, CLIP] += terms[:, -1] * OFF_ORDER
+        curvatures = np.hstack([shapes[:, CURVATURES], shapes[:, len(MEAN) :][:, : self.basis.space.extras]])
         involved = orders > 0
         count = involved.sum(axis=1)
-        log_size = shapes[:, [ROUGHNESS]] + shapes[:, CURVATURES] @ (involved / count[:, None]).T
-        log_size += shapes[:, [INTERACTION]] * (count - 1) + shapes[:, [OFF]] * terms[:, 3]
+        log_size = shapes[:, [ROUGHNESS]] + curvatures @ (involved / count[:, None]).T
+        log_size += shapes[:, [INTERACTION]] * (count - 1) + shapes[:, [OFF]] * terms[:, -1]
         smooth = np.exp(log_size) / np.linalg.norm(orders, axis=1) ** ORDER_DECAY
-        fixed = np.array([LEVEL_SD, *[SLOPE_SD] * 3])
+        fixed = np.array([LEVEL_SD, *[SLOPE_SD] * len(self.basis.spans)])
         return np.hstack([np.broadcast_to(fixed, (len(shapes), len(fixed))), smooth])
 
     def covariances(self, shapes: Floats) -> Floats:
@@ -86,7 +94,7 @@ class Prior:
 
     def _clip_bend(self, shapes: Floats) -> list[Floats]:
         """The bend on the grid, and how it changes if its place is elsewhere or moves with the other settings."""
-        batch, init, _ = ((self._positions - 0.5) * self.basis.spans).T
+        batch, init, _ = ((self._positions - 0.5) * self.basis.spans[:USUAL]).T
         past = (shapes[:, [CLIP_BEND]] - self._positions[:, 2]) * self.basis.spans[2] - BATCH_POWER * batch
         bend, shift = np.exp(shapes[:, [CLIP_SLOPE]]) * ~self._off * _hinge(past, CLIP_SOFTNESS)
         return [bend, shift * BEND_SD, shift * BATCH_POWER_SD * batch, shift * BEND_SD * init]

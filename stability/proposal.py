@@ -15,7 +15,7 @@ from stability.exclusion import failing_batch_sizes
 from stability.inference import QUICK, EdgeFitter
 from stability.observation import Observation
 from stability.outcome import Outcome
-from stability.settings import Settings
+from stability.settings import SETTINGS, Settings
 from stability.space import Floats, Space
 
 # This share of bursts runs well below the edge. They show which safe settings learn best, and
@@ -41,10 +41,10 @@ FOLLOWING_SHARE, FOLLOWING_REACH, FOLLOWERS = 0.3, 0.7, 5
 
 
 class SobolPoints:
-    """The points of one scrambled Sobol sequence in the unit cube of the four settings, by index."""
+    """The points of one scrambled Sobol sequence in the unit cube of the settings, by index."""
 
-    def __init__(self, seed: int) -> None:
-        self._engine = qmc.Sobol(4, rng=seed)
+    def __init__(self, seed: int, settings: int = len(SETTINGS)) -> None:
+        self._engine = qmc.Sobol(settings, rng=seed)
         self._points = self._engine.random(64)
 
     def __getitem__(self, index: int) -> Floats:
@@ -59,7 +59,7 @@ class Proposer:
     def __init__(self, space: Space, *, seed: int = 0) -> None:
         self._space = space
         self._seed = seed
-        self._points = SobolPoints(seed)
+        self._points = SobolPoints(seed, len(space.names))
         self._fitter = EdgeFitter(space, seed=seed)
         self._posterior: Posterior | None = None
         self._failing: dict[int, list[float]] = {}

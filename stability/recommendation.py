@@ -10,7 +10,7 @@ from scipy.special import betaincinv
 from stability.boundary import CONFIDENCE, DEFAULT_RISK, Boundary, Verdict
 from stability.ceiling import STEP_BACK, no_safer
 from stability.drift import Drift
-from stability.settings import SETTING_NAMES, SLICE_NAMES, Settings, round_down
+from stability.settings import SLICE_NAMES, Settings, round_down
 from stability.space import ROUNDING, Floats, Space
 from stability.stored import Stored
 
@@ -116,6 +116,14 @@ class Recommendation:
         return self.settings.clip
 
     @property
+    def warmup_steps(self) -> int:
+        return self.settings.warmup_steps
+
+    @property
+    def optimizer(self) -> Mapping[str, float]:
+        return self.settings.optimizer
+
+    @property
     def confirmed(self) -> bool:
         return self.confirmation is not None and self.confirmation.passed
 
@@ -145,7 +153,7 @@ def recommend(
     standing = [
         settings
         for settings in passed
-        if all(getattr(settings, name) == value for name, value in pinned.items())
+        if all(settings.get(name) == value for name, value in pinned.items())
         and _allowed(boundary, settings, risk, "learning_rate" in pinned)
     ]
     settings = standing[0] if standing else _best(boundary, candidates, own)
@@ -153,13 +161,21 @@ def recommend(
 
 
 def slices_to_try(space: Space, own: Settings, pinned: Mapping[str, float | None]) -> list[Settings]:
-    """A grid of slices, at the lowest rate, that holds the user's own values and keeps the pinned ones."""
+    """A grid of slices, at the lowest rate, that holds the user's own values and keeps the pinned ones.
+
+    A whole grid would grow eightfold with each extra setting, so such a setting changes with at most one other.
+    """
     options: list[list[Any]] = []
-    for name in SLICE_NAMES:
-        axis, own_value = getattr(space, name), getattr(own, name)
+    for name in space.slice_names:
+        axis, own_value = space.axis(name), own.get(name)
         kept = [own_value] if axis.nearest(own_value) == own_value else []
         options.append([pinned[name]] if name in pinned else list(dict.fromkeys([*kept, *axis.grid(7)])))
-    return space.slices(options)
+    nearest, usual = space.nearest(own).changed(pinned), len(SLICE_NAMES)
+    extras = dict(zip(space.slice_names[usual:], options[usual:], strict=True))
+    slices = space.slices([*options[:usual], *([nearest.get(name)] for name in extras)])
+    close = [one for one in slices if len(set(one.differences(nearest)) - {"learning_rate"}) <= 1]
+    varied = (one.changed({name: value}) for name, values in extras.items() for value in values for one in close)
+    return list(dict.fromkeys([*slices, *varied]))
 
 
 def ladder(highest: float) -> list[float]:
@@ -227,7 +243,6 @@ def _best(boundary: Boundary, candidates: Sequence[Settings], own: Settings) -> 
     tied = np.flatnonzero(score >= score.max() - TIE * abs(score.max()))
 
     def preference(index: int) -> tuple[int, float]:
-        changes = sum(getattr(candidates[index], name) != getattr(own, name) for name in SETTING_NAMES)
-        return changes, -score[index]
+        return len(candidates[index].differences(own)), -score[index]
 
     return candidates[min(map(int, tied), key=preference)]

@@ -16,10 +16,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from stability.edge import TRENDS
 from stability.observation import Observation
 from stability.outcome import Outcome
-from stability.prior import MEAN, OFF, ROUGHNESS, Prior
+from stability.prior import OFF, ROUGHNESS, Prior
 from stability.space import Floats
 
 # Scores count between these distances from the edge, in widths. Lower down a worse loss means too slow.
@@ -104,10 +103,10 @@ def _scores(values: Floats) -> Floats:
 
 
 def _bias_sizes(prior: Prior) -> Floats:
-    shape = MEAN.copy()
+    shape = prior.mean.copy()
     shape[ROUGHNESS], shape[OFF] = 0.0, math.log(OFF_FACTOR)
     (sizes,) = prior.sizes(shape[None])
-    sizes[:TRENDS] = [LEVEL_SD, *(TREND_SD / span if span else 0.0 for span in prior.basis.spans)]
+    sizes[: prior.basis.trends] = [LEVEL_SD, *(TREND_SD / span if span else 0.0 for span in prior.basis.spans)]
     return np.asarray(sizes)
 
 

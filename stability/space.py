@@ -2,14 +2,26 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stability.settings import SETTING_NAMES, SLICE_NAMES, ClipMode, Settings, round_down, show
+from stability.settings import (
+    FIXED_SETTINGS,
+    SETTING_NAMES,
+    WARMUP,
+    Arguments,
+    ClipMode,
+    Scale,
+    Settings,
+    as_fields,
+    round_down,
+    setting_named,
+    show,
+)
 from stability.stored import Stored
 
 # MLflow models that the first release logged import the settings from here.
@@ -34,9 +46,12 @@ class Axis(Stored):
     points: tuple[float, ...]
     continuous: bool = False
     off: bool = False
+    scale: Scale = Scale.LOG  # A space gives each axis the scale of its setting.
 
     def __post_init__(self) -> None:
-        if not (self.points or self.off) or not all(0 < point < math.inf for point in self.points):
+        if self.scale is Scale.LOG and 0 in self.points:
+            object.__setattr__(self, "scale", Scale.FROM_ZERO)
+        if not (self.points or self.off) or not all(map(self.scale.allows, self.points)):
             raise ValueError(f"A setting needs positive, finite values; got {self.points}.")
         if list(self.points) != sorted(set(self.points)) or (self.continuous and len(self.points) != 2):
             raise ValueError(f"A range runs from a low to a higher value; got {self.points}.")
@@ -65,6 +80,16 @@ class Axis(Stored):
     def pinned(self) -> bool:
         return len(self.points) + self.off == 1
 
+    def coordinate(self, value: float) -> float:
+        """Where a value lies on the axis's log scale."""
+        return math.log(self.scale.stretched(value))
+
+    def value_at(self, coordinate: float, digits: int = 4) -> float:
+        return self.scale.value_of(math.exp(coordinate), digits)
+
+    def _log_ratio(self, value: float, other: float) -> float:
+        return math.log(self.scale.stretched(value) / self.scale.stretched(other))
+
     def contains(self, value: float | None) -> bool:
         """Whether `value` lies within what is swept. Values between listed points do."""
         if value is None:
@@ -77,7 +102,7 @@ class Axis(Stored):
             return None if self.off else self.high
         if self.continuous:
             return min(max(value, self.low), self.high)
-        return min(self.points, key=lambda point: abs(math.log(point / value)))
+        return min(self.points, key=lambda point: abs(self._log_ratio(point, value)))
 
     def at(self, share: float) -> float | None:
         """The value at `share` (0 to 1) of the way along the axis; "off" comes last."""
@@ -89,27 +114,28 @@ class Axis(Stored):
                 return None
             share /= 1 - OFF_SHARE
         share = (share - END_SHARE) / (1 - 2 * END_SHARE)
-        return self.nearest(float(f"{self.low * (self.high / self.low) ** share:.4g}"))
+        low, high = map(self.scale.stretched, self.points)
+        return self.nearest(self.scale.value_of(low * (high / low) ** share))
 
     def grid(self, count: int = 9) -> list[float | None]:
         """The listed values, or `count` round ones across the range."""
         values: list[float | None] = list(self.points)
         if self.continuous:
-            spread = np.geomspace(self.low, self.high, count)
-            values = list(dict.fromkeys(self.nearest(float(f"{value:.2g}")) for value in spread))
+            spread = np.geomspace(self.scale.stretched(self.low), self.scale.stretched(self.high), count)
+            values = list(dict.fromkeys(self.nearest(self.scale.value_of(value, 2)) for value in spread))
         return [*values, None] if self.off else values
 
     @property
     def log_span(self) -> float:
         """The axis's length on a log scale, "off" included."""
-        return math.log(self.high / self.low) + OFF_DISTANCE * self.off if self.points else 0.0
+        return self._log_ratio(self.high, self.low) + OFF_DISTANCE * self.off if self.points else 0.0
 
     def position(self, values: Iterable[float | None]) -> Floats:
         """Where values lie on a log scale that runs from 0 to 1 across the axis."""
         if self.pinned:
             return np.array([0.5 for _ in values])
         low, span = self.low, self.log_span
-        return np.array([1.0 if v is None else math.log(v / low) / span for v in values])
+        return np.array([1.0 if v is None else self._log_ratio(v, low) / span for v in values])
 
     def __str__(self) -> str:
         if self.continuous:
@@ -119,36 +145,83 @@ class Axis(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class Space(Stored):
-    """What a sweep covers. Nothing outside it is ever called safe."""
+    """What a sweep covers. Nothing outside it is ever called safe. Without `warmup_steps` there is no warm-up."""
 
     learning_rate: Axis
     batch_size: Axis
     init_scale: Axis
     clip: Axis
+    warmup_steps: Axis | None = None
+    optimizer: Mapping[str, Axis] = field(default_factory=Arguments)
+
+    def __post_init__(self) -> None:
+        for name, value in as_fields({name: _on_its_scale(name, axis) for name, axis in self.axes.items()}, {}).items():
+            object.__setattr__(self, name, Arguments(value) if name == "optimizer" else value)
+
+    @property
+    def axes(self) -> dict[str, Axis]:
+        """The four settings by name, then the extra ones that the space has."""
+        fixed = {setting.name: axis for setting in FIXED_SETTINGS if (axis := getattr(self, setting.name))}
+        return fixed | Arguments(self.optimizer).named()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.axes)
+
+    @property
+    def slice_names(self) -> tuple[str, ...]:
+        return self.names[1:]
 
     @property
     def slice_axes(self) -> list[Axis]:
-        return [getattr(self, name) for name in SLICE_NAMES]
+        return list(self.axes.values())[1:]
+
+    @property
+    def extras(self) -> int:
+        """How many settings it has beside the four."""
+        return bool(self.warmup_steps) + len(self.optimizer)
+
+    def axis(self, name: str) -> Axis:
+        return self.axes.get(name, NO_WARMUP) if name == WARMUP.name else self.axes[name]
+
+    def changed(self, axes: Mapping[str, Axis]) -> "Space":
+        return replace(self, **as_fields(axes, self.optimizer))
 
     def slices(self, values: Iterable[Iterable[float | None]]) -> list[Settings]:
-        """At the lowest rate, every combination of these values, which come in the order of SLICE_NAMES."""
-        rows: Iterable[Any] = itertools.product(*values)
-        return [Settings(learning_rate=self.learning_rate.low, **dict(zip(SLICE_NAMES, r, strict=True))) for r in rows]
+        """At the lowest rate, every combination of these values, which come in the order of `slice_names`."""
+        names = self.names
+        return [_settings(names, (self.learning_rate.low, *row)) for row in itertools.product(*values)]
 
     def outside(self, settings: Settings) -> list[str]:
         """The names of the settings that lie outside what is swept."""
-        return [name for name in SETTING_NAMES if not getattr(self, name).contains(getattr(settings, name))]
+        axes = self.axes
+        unswept = [name for name in settings.named() if name not in axes]
+        return [name for name, axis in axes.items() if not axis.contains(settings.get(name))] + unswept
 
     def nearest(self, settings: Settings) -> Settings:
         """The swept settings that are most like these."""
-        return Settings(**{n: getattr(self, n).nearest(getattr(settings, n)) for n in SETTING_NAMES})
+        return _settings(self.names, (axis.nearest(settings.get(name)) for name, axis in self.axes.items()))
 
     def at(self, shares: Iterable[float]) -> Settings:
-        """The settings at one point of the unit cube, whose axes are in the order of SETTING_NAMES."""
-        pairs = zip(SETTING_NAMES, shares, strict=True)
-        return Settings(**{name: getattr(self, name).at(float(share)) for name, share in pairs})
+        """The settings at one point of the unit cube, whose axes are in the order of `names`."""
+        pairs = zip(self.axes.values(), shares, strict=True)
+        return _settings(self.names, (axis.at(float(share)) for axis, share in pairs))
 
     def slice_positions(self, settings: Sequence[Settings]) -> Floats:
-        """One row per settings: where its batch size, init scale and clip lie between 0 and 1."""
-        columns = [getattr(self, n).position(getattr(s, n) for s in settings) for n in SLICE_NAMES]
-        return np.stack(columns, axis=1)
+        """One row per settings: where each setting of its slice lies between 0 and 1."""
+        axes = list(self.axes.items())[1:]
+        return np.stack([axis.position(one.get(name) for one in settings) for name, axis in axes], axis=1)
+
+
+NO_WARMUP = Axis(points=(0,), scale=Scale.STEPS)
+
+
+def _on_its_scale(name: str, axis: Axis) -> Axis:
+    scale = setting_named(name).scale
+    if not all(map(scale.allows, axis.points)):
+        raise ValueError(f"{name} cannot take the values {axis.points}.")
+    return replace(axis, scale=scale)
+
+
+def _settings(names: Sequence[str], values: Iterable[Any]) -> Settings:
+    return Settings(**as_fields(dict(zip(names, values, strict=True)), {}))

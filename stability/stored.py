@@ -23,18 +23,21 @@ class Stored:
 @cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
     if isinstance(kind, type) and is_dataclass(kind):
-        readers = {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+        hints = get_type_hints(kind)
         absent = {field.name: field.metadata[IF_ABSENT] for field in fields(kind) if IF_ABSENT in field.metadata}
 
         def read(stored: Any) -> Any:
             if isinstance(stored, kind):
                 return stored
-            return kind(**absent | {name: readers[name](value) for name, value in dict(stored).items()})
+            return kind(**absent | {name: _reader(hints[name])(value) for name, value in dict(stored).items()})
 
         return read
     if get_origin(kind) is tuple:
         item = _reader(get_args(kind)[0])
         return lambda stored: tuple(map(item, stored))
+    if get_origin(kind) is Mapping:
+        entry = _reader(get_args(kind)[1])
+        return lambda stored: {name: entry(value) for name, value in stored.items()}
     if get_origin(kind) is UnionType and NoneType in get_args(kind):
         present = _reader(get_args(kind)[0])
         return lambda stored: None if stored is None else present(stored)

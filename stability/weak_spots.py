@@ -17,6 +17,8 @@ STRETCHES = (
     (1, 0.6, 1.0), (1, 0.8, 1.0), (1, 0.0, 0.25),
     (2, 0.99, 1.0), (2, 0.55, 1.0), (2, 0.0, 0.25),
 )  # fmt: skip
+# Each extra setting has its two ends: no warm-up, say, or a long memory.
+EXTRA_STRETCHES = ((0.0, 0.25), (0.75, 1.0))
 FLOORS = (0.1, 0.3, 0.9)
 # The prior chance that a workload has any weak spot.
 PRIOR_CHANCE = 0.1
@@ -28,7 +30,9 @@ COLUMNS = len(NONE)
 def candidates(space: Space) -> tuple[Floats, Floats]:
     """Every possible weak spot, "none" first, and the prior chance of each."""
     axes = space.slice_axes
-    spots = [(*stretch, floor) for stretch in STRETCHES for floor in FLOORS if not axes[stretch[0]].pinned]
+    extra = ((index, *ends) for index in range(len(SLICE_NAMES), len(axes)) for ends in EXTRA_STRETCHES)
+    stretches = [*STRETCHES, *extra]
+    spots = [(*stretch, floor) for stretch in stretches for floor in FLOORS if not axes[stretch[0]].pinned]
     prior = np.array([1 - PRIOR_CHANCE, *(PRIOR_CHANCE / len(spots) for _ in spots)])
     return np.array([NONE, *spots]), prior / prior.sum()
 
@@ -43,8 +47,8 @@ def likeliest(spots: Floats, space: Space) -> str:
     """The stretch that most of these weak spots lie in, such as "clip off"."""
     stretches, counts = np.unique(spots[spots[:, 3] > 0, :3], axis=0, return_counts=True)
     setting, low, high = stretches[np.argmax(counts)]
-    name = SLICE_NAMES[int(setting)]
-    axis = getattr(space, name)
+    name = space.slice_names[int(setting)]
+    axis = space.axis(name)
     values = axis.grid(41)
     inside = [v for v, position in zip(values, axis.position(values), strict=True) if low <= round(position, 5) <= high]
     return f"{name} {' to '.join(dict.fromkeys(map(show, (inside[0], inside[-1]))))}"

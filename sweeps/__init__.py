@@ -7,7 +7,7 @@ result.check(learning_rate=0.01)
 
 from typing import TYPE_CHECKING, Any
 
-from sweeps.api import apply, load, resume, run
+from sweeps.api import apply, compare, load, resume, run
 from sweeps.errors import IncurableError, InputError, SweepError
 from sweeps.report.result import Result
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sweeps.watching.callback import Watch as Watch
 
 # `Watch` is left out, since `from sweeps import *` would then import Keras.
-__all__ = ["IncurableError", "InputError", "Result", "SweepError", "apply", "load", "resume", "run"]
+__all__ = ["IncurableError", "InputError", "Result", "SweepError", "apply", "compare", "load", "resume", "run"]
 
 
 def __getattr__(name: str) -> Any:

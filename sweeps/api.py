@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from stability import Recommendation, Settings
 from stability.boundary import DEFAULT_RISK
+from stability.edge_ratio import EdgeRatio
 from stability.settings import ClipMode
 from sweeps.answer.paste import schedule_note
+from sweeps.answer.two_sweeps import compared
 from sweeps.errors import InputError
 from sweeps.folder import Location, SweepFolder
 from sweeps.jobs.finding import answering_folder, find_folder, open_sweep
@@ -95,6 +97,12 @@ def confirm(sweep: Location | None = None, *, risk: float = DEFAULT_RISK, **pinn
         return driver.confirm(result.folder, risk=risk, pinned=pinned, watcher=watcher, open_pool=_pool_at(None))
 
 
+def compare(a: Result | Location, b: Result | Location, **pinned: float | str | None) -> EdgeRatio:
+    """Whether sweep B's model is more stable than A's. Raises InputError if the two cannot be compared."""
+    first, second = (one if isinstance(one, Result) else Result.load(answering_folder(one)) for one in (a, b))
+    return compared(first, second, pinned)
+
+
 def apply(
     model: Any,
     sweep: Result | Location | None = None,
@@ -103,7 +111,7 @@ def apply(
     example: Any = None,
     clip_mode: ClipMode | None = None,
 ) -> Settings:
-    """Give a freshly built, compiled model the recommended rate (or schedule peak), clipping and init scale.
+    """Give a freshly built, compiled model the recommended settings, but for the batch size.
 
     Returns the settings; pass their `batch_size` to `fit`. `settings` replaces the sweep's recommendation.
     A model that has no weights yet needs `example`, a batch of its inputs. With `settings` and `clip_mode` no sweep
@@ -146,6 +154,11 @@ def apply(
     if names := result.profile.rate_callbacks:
         _log.warning(
             "%s sets the rate during `fit`, which undoes this one. Scale the rates that it sets instead.", names
+        )
+    elif chosen.warmup_steps and result.profile.assigns_rate:
+        _log.warning(
+            "The warm-up makes the rate a schedule, which ReduceLROnPlateau cannot lower. "
+            "To keep that callback, use the lines that `stability recommend` gives."
         )
     if note := schedule_note(result, chosen):
         _log.warning("%s", note)

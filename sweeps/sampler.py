@@ -18,7 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 from stability import Axis, Observation, Outcome, Settings, Space
 from stability.observation import finite, reconcile
 from stability.proposal import Proposer
-from stability.settings import SETTING_NAMES
+from stability.settings import Scale, as_fields
 
 # Sobol points run until this many trials have ended; fewer say little about any edge.
 STARTUP_TRIALS = 4
@@ -34,35 +34,35 @@ _MEASURES = ("final_loss", "start_loss", "constant_loss", "moved", "steps", "clo
 
 def _distribution(name: str, axis: Axis) -> BaseDistribution:
     if axis.continuous or name == "learning_rate":
-        return FloatDistribution(axis.low, axis.high, log=True)
+        return FloatDistribution(axis.low, axis.high, log=axis.scale is Scale.LOG)
     return CategoricalDistribution(axis.grid())
 
 
 def distributions(space: Space) -> dict[str, BaseDistribution]:
     """The space as Optuna's distributions."""
-    found = {name: _distribution(name, getattr(space, name)) for name in SETTING_NAMES}
+    found = {name: _distribution(name, axis) for name, axis in space.axes.items()}
     return found | (
         {CLIP_ON: CategoricalDistribution([False, True])} if space.clip.continuous and space.clip.off else {}
     )
 
 
 def _parameters(settings: Settings, space: Space) -> dict[str, Any]:
-    parameters = {name: getattr(settings, name) for name in SETTING_NAMES}
+    parameters = {name: settings.get(name) for name in space.names}
     if space.clip.continuous and space.clip.off:
         parameters |= {CLIP_ON: settings.clip is not None, "clip": settings.clip or space.clip.high}
     return parameters
 
 
 def _settings(parameters: dict[str, Any], space: Space) -> Settings:
-    values = {n: parameters[n] if n in parameters else getattr(space, n).grid()[-1] for n in SETTING_NAMES}
-    return Settings(**(values if parameters.get(CLIP_ON, True) else values | {"clip": None}))
+    values = {n: parameters[n] if n in parameters else axis.grid()[-1] for n, axis in space.axes.items()}
+    return Settings(**as_fields(values if parameters.get(CLIP_ON, True) else values | {"clip": None}, {}))
 
 
 def suggest_settings(trial: optuna.Trial, space: Space) -> Settings:
-    """Ask a trial for all four settings."""
+    """Ask a trial for every setting of the space."""
     for name, distribution in distributions(space).items():
         if isinstance(distribution, FloatDistribution):
-            trial.suggest_float(name, distribution.low, distribution.high, log=True)
+            trial.suggest_float(name, distribution.low, distribution.high, log=distribution.log)
         elif isinstance(distribution, CategoricalDistribution):
             trial.suggest_categorical(name, distribution.choices)
     return _settings(trial.params, space)

@@ -1,13 +1,13 @@
 """What the driver asks of workers, and what they answer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
 from stability import Settings, Space, Trace
 from stability.diagnosis import Diagnosis
-from stability.settings import SETTING_NAMES, ClipMode
+from stability.settings import OPTIMIZER, ClipMode
 from stability.space import Floats
 from stability.stored import IF_ABSENT, Stored
 from sweeps.errors import InputError, SweepError
@@ -16,7 +16,8 @@ Mode = Literal["xla", "graph", "eager"]
 HeldOut = Literal["validation", "set_aside"]
 # How runs are measured and labelled. A sweep keeps the rule that it began with.
 # 1: on 256 examples, against a tenth's gain. 2: also on more examples where those leave doubt, and against the start.
-LABEL_RULE = 2
+# 3: after the warm-up, which an own loop's parameter `warmup_steps` states.
+LABEL_RULE, WARMUP_RULE = 3, 3
 # A confirmation run is this many times as long as a burst.
 CONFIRM_FACTOR = 10
 # Given a burst's losses so far, every STOP_RULE_STEPS steps, a stop rule says whether to end the burst there.
@@ -37,6 +38,7 @@ class Phase(StrEnum):
     COMPARE = "compare"
     CONFIRM = "confirm"
     DRIFT = "drift"
+    WARMUP = "warmup"  # a burst with a warm-up that the space lacks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,15 +93,28 @@ class Profile(Stored):
     held_out: HeldOut | None = None  # where the data for comparing settings comes from; None if there is none
     rate_callbacks: str = ""  # the names of the callbacks that set the rate
     script: ScriptPlaces | None = None  # None for a workload function
+    arguments: dict[str, float] | None = None  # the optimizer's numeric ones; None where they were not recorded
+    takes_warmup: bool = False
+    own_warmup: int = 0  # the steps that the user's schedule or optimizer takes to reach its peak
+    assigns_rate: bool = False  # a callback does, which Keras refuses once the rate is a schedule
+
+    def refuse_unknown(self, name: str) -> None:
+        """Raise if a setting is an argument that the optimizer does not have."""
+        argument = name.removeprefix(OPTIMIZER)
+        if argument == name or self.arguments is None or argument in self.arguments:
+            return
+        owner = "The loop" if self.own_loop else self.optimizer
+        known = ", ".join(OPTIMIZER + one for one in self.arguments)
+        choices = f"It has {known}." if known else f"Give it a parameter `{argument}` with your value as its default."
+        raise InputError(f"{name}: {owner} has no numeric argument `{argument}` that can be swept. {choices}")
 
     def within(self, space: Space) -> Settings:
         """The user's own settings, with those that the config pinned."""
-        axes = {name: getattr(space, name) for name in SETTING_NAMES}
-        return replace(self.own, **{name: axis.grid()[0] for name, axis in axes.items() if axis.pinned})
+        return self.own.changed({name: axis.grid()[0] for name, axis in space.axes.items() if axis.pinned})
 
     def unstated(self, space: Space) -> list[str]:
         """The settings for which neither the workload nor the config gives one value."""
-        return [name for name in self.assumed if not getattr(space, name).pinned]
+        return [name for name in self.assumed if not space.axis(name).pinned]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +134,7 @@ class Diagnose:
 
 @dataclass(frozen=True, kw_only=True)
 class Burst(Stored):
-    """Train once. In the confirm phase that is a long run through plain `fit`."""
+    """Train once, for `steps` that include the warm-up. In the confirm phase that is a long run through `fit`."""
 
     number: int
     phase: Phase

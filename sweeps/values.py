@@ -3,15 +3,16 @@
 import math
 import numbers
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
-from stability.settings import SETTINGS, Setting
+from stability.settings import FIXED_SETTINGS, OPTIMIZER, WARMUP, Scale, Setting, setting_named
 from sweeps.errors import InputError
 
 OFF_WORDS = ("off", "none", "null", "no", "false", "~")
 MAX_WHOLE_SETTING = 2**24
+# Every run makes its whole warm-up, so a longer one is more likely a slip than a plan.
+MAX_WARMUP_STEPS = 100_000
 # Settings become float32 tensors, in which anything outside this range is zero or infinite.
 SMALLEST, LARGEST = 1e-30, 1e30
 
@@ -59,6 +60,16 @@ def whole(value: Any, *, low: int, high: int) -> int:
 
 
 def setting_value(setting: Setting, value: Any) -> float | None:
+    if setting is WARMUP:
+        return whole(value, low=0, high=MAX_WARMUP_STEPS)
+    if setting.scale is Scale.COMPLEMENT:
+        if not setting.scale.allows(result := number(value)):
+            raise ValueError(f"expected a number from 0 up to, but not including, 1; got {quoted(value)}")
+        return result
+    if setting.scale is Scale.FROM_ZERO and number(value) <= 0:
+        if number(value) < 0:
+            raise ValueError(f"expected 0 or a number above it, got {quoted(value)}")
+        return 0.0
     if not setting.can_be_off:
         return whole(value, low=1, high=MAX_WHOLE_SETTING) if setting.whole else positive(value)
     if value is None or value is False or (isinstance(value, str) and value.strip().lower() in OFF_WORDS):
@@ -75,18 +86,21 @@ def risk(value: Any) -> float:
     return result
 
 
-_READERS: dict[str, Callable[[Any], float | None]] = {s.name: partial(setting_value, s) for s in SETTINGS}
-_READERS["risk"] = risk
-
-
 def read_named(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Read settings (and `risk`) by name; an InputError names the one that is wrong."""
+    """Read settings (and `risk`) by name; an InputError names the one that is wrong.
+
+    `optimizer={"momentum": 0.9}` stands for `optimizer.momentum`, which is no Python name.
+    """
+    flat = dict(given)
+    if isinstance(flat.get("optimizer"), Mapping):
+        flat.update({OPTIMIZER + name: value for name, value in flat.pop("optimizer").items()})
     read = {}
-    for name, value in given.items():
-        if name not in _READERS:
-            raise InputError(f"There is no setting `{name}`; the choices are {', '.join(_READERS)}.")
+    for name, value in flat.items():
         try:
-            read[name] = _READERS[name](value)
+            read[name] = risk(value) if name == "risk" else setting_value(setting_named(name), value)
+        except KeyError:
+            choices = ", ".join([*(setting.name for setting in FIXED_SETTINGS), f"{OPTIMIZER}NAME", "risk"])
+            raise InputError(f"There is no setting `{name}`; the choices are {choices}.") from None
         except ValueError as error:
             raise InputError(f"{name}: {error}.") from None
     return read

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
@@ -16,15 +17,16 @@ from stability.comparison import Comparison
 from stability.diagnosis import Diagnosis
 from stability.drift import Drift
 from stability.recommendation import Confirmation, recommend
-from stability.settings import SETTING_NAMES
+from stability.remedies import Remedy, edge_gain, least_change
+from stability.settings import LEARNING_RATE, OPTIMIZER, WARMUP
 from stability.stored import IF_ABSENT, Stored
 from sweeps.errors import InputError, SweepError
 from sweeps.folder import Ledger, Location, SweepFolder, write_whole
 from sweeps.tasks import LABEL_RULE, Phase, Profile
 from sweeps.values import read_named
 
-# Format 2 only adds fields with defaults, but a reader that ignored them would call more settings safe.
-FORMAT = 2
+# Each format only adds fields with defaults, but a reader that ignored them would call more settings safe.
+FORMAT = 3
 NO_OWN_RATE = "The workload states no learning rate above 0, so there is none to judge. Give one with --learning-rate."
 
 
@@ -85,11 +87,19 @@ class Answer(Stored):
 
         They are the user's own if those are safe, unless others were shown to be better.
         """
-        given = read_named({"risk": risk, **pinned})
+        given = self.read({"risk": risk, **pinned})
         if (question := frozenset(given.items())) not in self._answers:
             found = None if self.dead_end and self.rule > 1 else self.next_to_confirm(given.pop("risk"), given)
             self._answers[question] = found and replace(found, changed=self._changed(found.settings))
         return self._answers[question]
+
+    def read(self, typed: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings by name, without any argument of the optimizer that was not swept and has the user's own value."""
+        given, own = read_named(typed), self.profile.arguments or {}
+        for name in given:
+            self.profile.refuse_unknown(name)
+        same = {OPTIMIZER + name: value for name, value in own.items() if name not in self.boundary.space.optimizer}
+        return {name: value for name, value in given.items() if name not in same or same[name] != value}
 
     def next_to_confirm(self, risk: float, pinned: Mapping[str, float | None]) -> Recommendation | None:
         """The recommendation, even where all long runs so far have failed."""
@@ -103,7 +113,7 @@ class Answer(Stored):
 
     def adviser(self, *, risk: float, pinned: Mapping[str, float | None], compared: bool = True) -> Adviser:
         return Adviser(
-            boundary=replace(self.boundary, ceilings=self._long_run_ceilings),
+            boundary=replace(self.boundary, ceilings=self._long_run_ceilings).part_for(self.present.changed(pinned)),
             own=self.present,
             own_rate_known=self.knows_own_rate,
             risk=risk,
@@ -112,14 +122,66 @@ class Answer(Stored):
             comparison=self.comparison(pinned) if compared else None,
         )
 
+    def remedies(self, *, risk: float = DEFAULT_RISK) -> list[Remedy]:
+        """If the user's own settings are not safe, each way to make them so by one setting. The best comes first."""
+        risk = read_named({"risk": risk})["risk"]
+        names = self.remedy_names if self.needs_remedy(risk) else []
+        found = [remedy for name in names if (remedy := self.remedy(name, risk))]
+        return sorted(found, key=lambda one: (not one.confirmed, math.inf if one.loss is None else one.loss))
+
+    def needs_remedy(self, risk: float) -> bool:
+        """Whether the user's settings were measured and are not safe, for a reason that settings may cure."""
+        verdict, space = self.check(risk=risk), self.boundary.space
+        too_high = self.present.learning_rate > space.learning_rate.high and self.boundary.covers(self.present)
+        curable = self.knows_own_rate and not (self.fault or self.dead_end)
+        return curable and not verdict.safe and (verdict.measured or too_high)
+
+    @property
+    def remedy_names(self) -> list[str]:
+        return list(dict.fromkeys([*self.boundary.space.names, WARMUP.name]))
+
+    def remedy(self, name: str, risk: float) -> Remedy | None:
+        if (name, risk) not in self._remedies:
+            self._remedies[name, risk] = None
+            if (settings := self._cured_by(name, risk)) is None:
+                return None
+            self._remedies[name, risk] = Remedy(
+                setting=name,
+                settings=settings,
+                confirmation=next((one for one in self.confirmations if one.passed and one.settings == settings), None),
+                loss=self._first_loss(settings),
+                edge_gain=None if name == LEARNING_RATE.name else edge_gain(self.boundary, self.present, settings),
+            )
+        return self._remedies[name, risk]
+
+    def _cured_by(self, name: str, risk: float) -> Settings | None:
+        own = self.present
+        if name != LEARNING_RATE.name:
+            return least_change(self.boundary, own, name, long_runs=self.long_runs, risk=risk)
+        others = {other: own.get(other) for other in self.boundary.space.slice_names}
+        for pins in ({}, others):
+            found = self.recommend(risk=risk, **pins)
+            lower = found and found.settings.differences(own) == [name] and found.learning_rate < own.learning_rate
+            if found and lower and self.check(risk=risk, learning_rate=found.learning_rate).safe:
+                return found.settings
+        return None
+
+    def _first_loss(self, settings: Settings) -> float | None:
+        """The best loss on the first seed, in the sweep's own comparison or in a run of these settings alone."""
+        alike = (one.first_round for one in self.comparisons if one.pinned in ({}, settings.named()))
+        return next((run.best for one in alike for run in one.of(settings) if run.losses), None)
+
+    @cached_property
+    def _remedies(self) -> dict[tuple[str, float], Remedy | None]:
+        return {}
+
     def comparison(self, pinned: Mapping[str, float | None]) -> Comparison | None:
         """The comparison that was made with these pins, else the sweep's own."""
         return next((one for pins in (pinned, {}) for one in self.comparisons if one.pinned == pins), None)
 
     def _changed(self, settings: Settings) -> tuple[str, ...]:
-        unstated = {"learning_rate"} & set(self.profile.assumed)
-        own = self.profile.own
-        return tuple(n for n in SETTING_NAMES if n in unstated or getattr(settings, n) != getattr(own, n))
+        unstated = ["learning_rate"] * ("learning_rate" in self.profile.assumed)
+        return tuple(dict.fromkeys([*unstated, *settings.differences(self.profile.own)]))
 
     @cached_property
     def _answers(self) -> dict[frozenset[tuple[str, Any]], Recommendation | None]:
@@ -128,11 +190,13 @@ class Answer(Stored):
 
     def check(self, *, risk: float = DEFAULT_RISK, **settings: float | str | None) -> Verdict:
         """Whether settings are safe. One that is left out is the sweep's pinned value, else the workload's own."""
-        given = read_named({"risk": risk, **settings})
+        given = self.read({"risk": risk, **settings})
         limit = given.pop("risk")
-        verdict = self.boundary.check(replace(self.present, **given), risk=limit)
+        verdict = self.boundary.check(self.present.changed(given), risk=limit)
         if "learning_rate" not in given and not self.knows_own_rate:
-            ruled_out = not self.boundary.covers(verdict.settings) or self.fault or self.dead_end
+            ruled_out = (
+                not self.boundary.part_for(verdict.settings).covers(verdict.settings) or self.fault or self.dead_end
+            )
             reason = f"{NO_OWN_RATE} {verdict.reason}" if ruled_out else NO_OWN_RATE
             return replace(verdict, safe=False, reason=reason, risk=None, risk_upper_bound=None, measured=False)
         # Under a higher `risk`, bursts allow rates at which the ceilings were never asked about a failure.
@@ -152,7 +216,7 @@ class Answer(Stored):
         """Where the edge is quoted: the present settings, with the nearest swept value for any that was not swept."""
         space, present = self.boundary.space, self.present
         nearest = space.nearest(present)
-        return replace(present, **{name: getattr(nearest, name) for name in space.outside(present)})
+        return present.changed({name: nearest.get(name) for name in space.outside(present)})
 
     def save(self) -> None:
         stored = {one.name: getattr(self, one.name) for one in fields(self) if one.name != "folder"}

@@ -8,7 +8,7 @@ import numpy as np
 
 from stability import Outcome, Settings
 from stability.diagnosis import counted
-from stability.settings import SETTINGS, show
+from stability.settings import SETTINGS, extra_logs, show
 from sweeps.answer.answer import Answer
 from sweeps.folder import Record
 from sweeps.tasks import Phase
@@ -78,6 +78,7 @@ def _usual_clip_size(records: Sequence[Record], settings: Settings) -> float | N
         other = record.burst.settings
         names = (setting.name for setting in SETTINGS if not setting.can_be_off)
         apart = sum(math.log(getattr(other, name) / getattr(settings, name)) ** 2 for name in names)
+        apart += float(np.square(np.subtract(extra_logs(other, settings), extra_logs(settings, settings))).sum())
         if other.clip is None or settings.clip is None:
             return apart + (other.clip != settings.clip)
         return apart + min(math.log(other.clip / settings.clip) ** 2, 1.0)

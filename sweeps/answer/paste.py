@@ -6,16 +6,63 @@ from sweeps.answer.answer import Answer
 from sweeps.tasks import CLIP_ATTRIBUTES, Place, Profile, ScriptPlaces
 
 
-def keras_lines(result: Answer, recommendation: Recommendation) -> list[str]:
+def paste_lead(result: Answer) -> str:
+    return "In your script:" if result.profile.script else "After you build and compile a fresh model:"
+
+
+def keras_lines(result: Answer, recommendation: Recommendation | Settings) -> list[str]:
     """Lines that change what must change in a freshly built model. They need nothing from the sweep's folder."""
-    settings, profile = recommendation.settings, result.profile
+    settings = recommendation.settings if isinstance(recommendation, Recommendation) else recommendation
+    profile = result.profile
     if profile.script:
         return _script_lines(result, profile.script, settings)
     lines = _optimizer_lines(profile, settings)
     lines += _scaling_lines(profile, settings, "model", "x" if profile.rows else "data")
     lines += _schedule_lines(result, settings)
-    size = settings.batch_size
-    return [*lines, f"model.fit(x, y, batch_size={size})" if profile.rows else f"model.fit(data)  # batched by {size}"]
+    size, more = settings.batch_size, ""
+    if settings.warmup_steps and profile.assigns_rate:
+        lines, more = [*lines, "import keras", *_warmup_callback(settings)], ", callbacks=[*callbacks, WarmUp()]"
+    fit = f"model.fit(x, y, batch_size={size}{more})" if profile.rows else f"model.fit(data{more})  # batched by {size}"
+    return [*lines, fit]
+
+
+def _warmup_callback(settings: Settings) -> list[str]:
+    """Keras refuses a schedule beside callbacks that assign the rate. This leaves them theirs between steps."""
+    return [
+        "class WarmUp(keras.callbacks.Callback):",
+        "    steps = 0",
+        "    def on_train_batch_begin(self, batch, logs=None):",
+        "        rate = self.model.optimizer.learning_rate",
+        "        self.full = rate.numpy()",
+        f"        rate.assign(self.full * min(self.steps / {settings.warmup_steps}, 1))",
+        "        self.ramped = rate.numpy()",
+        "    def on_train_batch_end(self, batch, logs=None):",
+        "        self.steps += self.model.steps_per_execution",
+        "        if self.model.optimizer.learning_rate.numpy() == self.ramped:",
+        "            self.model.optimizer.learning_rate.assign(self.full)",
+    ]
+
+
+def _warmup_schedule(settings: Settings) -> str:
+    return (
+        f"keras.optimizers.schedules.PolynomialDecay(0.0, {settings.warmup_steps}, {float(settings.learning_rate)!r})"
+    )
+
+
+def _changed_arguments(profile: Profile, settings: Settings) -> dict[str, float]:
+    return {name: value for name, value in settings.optimizer.items() if value != profile.own.optimizer.get(name)}
+
+
+def _apply_lines(profile: Profile, settings: Settings, model: str) -> list[str]:
+    """Keras has no way to move a schedule's peak, or to multiply it by a warm-up."""
+    given = f"learning_rate={float(settings.learning_rate)!r}, batch_size={settings.batch_size}, clip={settings.clip!r}"
+    given += f", warmup_steps={settings.warmup_steps}" * bool(settings.warmup_steps)
+    given += f", optimizer={dict(settings.optimizer)!r}" * bool(settings.optimizer)
+    return [
+        "import stability, sweeps",
+        f"settings = stability.Settings({given})",
+        f'sweeps.apply({model}, settings=settings, clip_mode="{profile.clip_mode}")',
+    ]
 
 
 def _script_lines(result: Answer, places: ScriptPlaces, settings: Settings) -> list[str]:
@@ -28,7 +75,15 @@ def _script_lines(result: Answer, places: ScriptPlaces, settings: Settings) -> l
     def rewritten(place: Place, value: float) -> list[str]:
         return [f"# {place.where} becomes:", f"{place.before}{value!r}{place.after}"]
 
-    if (rate := float(settings.learning_rate)) != own.learning_rate:
+    rate, as_schedule = float(settings.learning_rate), settings.warmup_steps and not profile.assigns_rate
+    if as_schedule and profile.scheduled:
+        lines += [at(places.fit, "add this before it"), *_apply_lines(profile, settings, places.model_name)]
+    elif as_schedule:
+        lines += [
+            at(places.optimizer, "give the optimizer this rate, which warms up"),
+            f"learning_rate={_warmup_schedule(settings)}",
+        ]
+    elif rate != own.learning_rate:
         if places.rate and not profile.rate_callbacks:
             lines += rewritten(places.rate, rate)
         elif profile.scheduled or profile.rate_callbacks:
@@ -40,6 +95,10 @@ def _script_lines(result: Answer, places: ScriptPlaces, settings: Settings) -> l
         lines.append(
             at(places.optimizer, f"give the optimizer {argument}{', and no other clipping' * profile.clips_today}")
         )
+    for name, value in _changed_arguments(profile, settings).items():
+        lines.append(at(places.optimizer, f"give the optimizer {name}={value!r}"))
+    if settings.warmup_steps and profile.assigns_rate:
+        lines += [at(places.fit, "add this before it, and WarmUp() as its last callback"), *_warmup_callback(settings)]
     if (size := settings.batch_size) != own.batch_size:
         change = f"give `fit` batch_size={size}" if profile.rows else f"batch its data by {size}"
         lines += rewritten(places.batch, size) if places.batch else [at(places.fit, change)]
@@ -92,18 +151,15 @@ def schedule_note(result: Answer, settings: Settings) -> str | None:
 
 def _optimizer_lines(profile: Profile, settings: Settings) -> list[str]:
     rate = float(settings.learning_rate)
-    lines = []
-    if rate != profile.own.learning_rate or "learning_rate" in profile.assumed:
+    lines, as_schedule = [], settings.warmup_steps and not profile.assigns_rate
+    if as_schedule or rate != profile.own.learning_rate or "learning_rate" in profile.assumed:
         if profile.rate_callbacks:
             lines.append(f"# Also {_scaled_rates(profile, rate)}.")
-        elif profile.scheduled:  # Keras has no way to move a schedule's peak.
-            given = f"learning_rate={rate!r}, batch_size={settings.batch_size}, clip={settings.clip!r}"
-            return [
-                "import stability, sweeps",
-                f"settings = stability.Settings({given})",
-                f'sweeps.apply(model, settings=settings, clip_mode="{profile.clip_mode}")',
-            ]
-        lines.append(f"optimizer.learning_rate = {rate!r}")
+        elif profile.scheduled:
+            return _apply_lines(profile, settings, "model")
+        lines += ["import keras"] * bool(as_schedule)
+        lines.append(f"optimizer.learning_rate = {_warmup_schedule(settings) if as_schedule else repr(rate)}")
+    lines += [f"optimizer.{name} = {value!r}" for name, value in _changed_arguments(profile, settings).items()]
     if profile.clips_today and profile.own.clip is None:  # It clips in another mode than the swept one.
         lines.append(" = ".join([*(f"optimizer.{name}" for name in CLIP_ATTRIBUTES.values()), "None"]))
     if settings.clip != profile.own.clip:

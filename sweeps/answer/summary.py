@@ -1,9 +1,7 @@
 """A sweep's answer in plain words."""
 
-import re
-import textwrap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from stability import Outcome, Recommendation, Verdict
@@ -11,39 +9,18 @@ from stability.boundary import DEFAULT_RISK, Edge
 from stability.diagnosis import counted
 from stability.longer_runs import failed_though_safe
 from stability.recommendation import Confirmation
-from stability.settings import SETTING_NAMES, round_down, show
+from stability.settings import SETTING_NAMES, WARMUP, Arguments, round_down, show
 from sweeps.answer.answer import NO_OWN_RATE, Answer
 from sweeps.answer.choice import comparison_values, describe_choice
-from sweeps.answer.paste import keras_lines, schedule_note
-from sweeps.values import read_named
+from sweeps.answer.paste import keras_lines, paste_lead, schedule_note
+from sweeps.answer.remedies import describe_remedies, remedy_values
+from sweeps.answer.sections import CONTROL_CHARACTERS as CONTROL_CHARACTERS
+from sweeps.answer.sections import MAX_WIDTH as MAX_WIDTH
+from sweeps.answer.sections import TITLE_WIDTH as TITLE_WIDTH
+from sweeps.answer.sections import Section as Section
+from sweeps.answer.sections import laid_out as laid_out
 
 LISTED_WEIGHTS = 4
-TITLE_WIDTH = 10
-MIN_WIDTH, MAX_WIDTH = 40, 110
-# In a user's name or message these would move the cursor or recolour the terminal.
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]")
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    text: str
-    code: bool = False
-    lead: str = ""  # says where code goes
-
-
-def laid_out(sections: Iterable[Section], width: int = MAX_WIDTH) -> str:
-    """Titles on the left and wrapped text beside them. Code stands alone and unindented, ready to paste."""
-    lines = []
-    for section in sections:
-        text = CONTROL_CHARACTERS.sub("?", section.text)
-        if section.code:
-            lines += [f"{section.title.ljust(TITLE_WIDTH)}{section.lead}", "", text, ""]
-            continue
-        room = max(min(width, MAX_WIDTH), MIN_WIDTH) - TITLE_WIDTH
-        wrapped = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
-        lines.append(f"{section.title} ".ljust(TITLE_WIDTH) + f"\n{' ' * TITLE_WIDTH}".join(wrapped))
-    return "\n".join(lines)
 
 
 def headline(result: Answer, recommendation: Recommendation | None) -> str:
@@ -65,9 +42,13 @@ def recommendation_values(
     pinned: Mapping[str, float | str | None] | None = None,
 ) -> dict[str, Any]:
     """The recommendation for programs. Without one, its values are None."""
-    names = (*SETTING_NAMES, "risk", "risk_upper_bound", "max_safe_learning_rate")
+    names = (*SETTING_NAMES, WARMUP.name, "risk", "risk_upper_bound", "max_safe_learning_rate")
+    arguments = dict(recommendation.optimizer) if recommendation else dict.fromkeys(result.boundary.space.optimizer)
+    pins = result.read(pinned or {})
     confirmation = recommendation.confirmation if recommendation else None
     return {name: getattr(recommendation, name, None) for name in names} | {
+        "optimizer": arguments,
+        **Arguments(arguments).named(),
         "confirmed": confirmation is not None,
         "confirmed_runs": confirmation.runs if confirmation else 0,
         "confirmed_steps": confirmation.steps if confirmation else None,
@@ -75,7 +56,8 @@ def recommendation_values(
         "schedule_note": recommendation and schedule_note(result, recommendation.settings),
         "clip_mode": result.profile.clip_mode,
         "steps": result.steps,
-        **comparison_values(result, recommendation, read_named(pinned or {})),
+        **comparison_values(result, recommendation, pins),
+        **remedy_values(result, risk=risk, pinned=pins),
         **(
             {}
             if recommendation
@@ -118,7 +100,7 @@ def describe_limit(result: Answer, verdict: Verdict) -> str | None:
 def describe_assumptions(result: Answer, given: Collection[str] = ()) -> str | None:
     """The values that stand in for settings which the workload does not state."""
     names = [name for name in result.profile.unstated(result.boundary.space) if name not in (*given, "learning_rate")]
-    values = ", ".join(f"{name} {show(getattr(result.present, name))}" for name in names)
+    values = ", ".join(f"{name} {show(result.present.get(name))}" for name in names)
     return f"The workload does not state every setting, so this assumes {values}." if names else None
 
 
@@ -139,9 +121,11 @@ def describe_recommendation(
     pinned: Mapping[str, float | str | None] | None = None,
 ) -> list[Section]:
     """What to use, how sure that is, and how to apply it; or why nothing can be recommended with these pins."""
+    pins = result.read(pinned or {})
+    remedies = describe_remedies(result, recommendation.settings if recommendation else None, risk=risk, pinned=pins)
     if recommendation is None:
-        why = _why_not_pinned(result, read_named(pinned or {}), risk) or _why_nothing(result, bool(pinned))
-        return [Section("Use", f"Nothing can be recommended. {why}")]
+        why = _why_not_pinned(result, pins, risk) or _why_nothing(result, bool(pinned))
+        return [Section("Use", f"Nothing can be recommended. {why}"), *remedies]
     sure = (
         f"The risk of diverging within {result.steps:,} steps is {recommendation.risk:.1%}, "
         f"and at most {recommendation.risk_upper_bound:.1%} with 95% confidence. "
@@ -160,16 +144,19 @@ def describe_recommendation(
     # The edge is quoted at the user's own settings, where the recommended rate may well be unsafe.
     if replace(result.reference, learning_rate=recommendation.learning_rate) != recommendation.settings:
         limit = show(round_down(recommendation.max_safe_learning_rate))
-        sure = f"With this batch_size, init_scale and clip, rates up to {limit} are safe. {sure}"
-    pins = read_named(pinned or {})
+        sure = f"With this {_listed(list(recommendation.settings.named())[1:])}, rates up to {limit} are safe. {sure}"
     use = f"{recommendation.settings}" if recommendation.changed else f"Keep yours: {recommendation.settings}"
     why = describe_choice(result, recommendation, risk=risk, pinned=pins)
     sections = [Section("Use", use), Section("Why", why), Section("How sure", sure)]
     if recommendation.changed and not result.profile.own_loop:
         sections += [Section("Note", note) for note in [schedule_note(result, recommendation.settings)] if note]
-        lead = "In your script:" if result.profile.script else "After you build and compile a fresh model:"
-        sections.append(Section("Paste", "\n".join(keras_lines(result, recommendation)), code=True, lead=lead))
-    return sections
+        lines = "\n".join(keras_lines(result, recommendation))
+        sections.append(Section("Paste", lines, code=True, lead=paste_lead(result)))
+    return sections + remedies
+
+
+def _listed(items: Sequence[str]) -> str:
+    return f"{', '.join(items[:-1])} and {items[-1]}"
 
 
 def _swept(result: Answer) -> str:
@@ -192,7 +179,7 @@ def _edge(result: Answer) -> str:
             return f"Batch size {at.batch_size} is ruled out, so it has no edge."
         at = replace(at, batch_size=recommendation.batch_size)
     verdict = boundary.check(at)
-    where = f"At batch_size {at.batch_size}, init_scale {show(at.init_scale)} and clip {show(at.clip)}"
+    where = "At " + _listed([f"{name} {show(at.get(name))}" for name in boundary.space.slice_names])
     limit = describe_limit(result, replace(verdict, settings=result.present))
     safe = f"{limit} there." if limit else "No swept rate is safe there."
     if (edge := verdict.edge) is None:
@@ -206,10 +193,10 @@ def describe_edge(edge: Edge) -> str:
 
 def _why_not_pinned(result: Answer, pinned: Mapping[str, Any], risk: float) -> str | None:
     """The reason, where it lies in one pinned value."""
-    boundary = result.boundary
-    for name, value in pinned.items():
-        if not (axis := getattr(boundary.space, name)).contains(value):
-            return f"{name} {show(value)} is outside what was swept ({axis}). Sweep again with it in `space`."
+    boundary = result.boundary.part_for(asked := result.present.changed(pinned))
+    for name in (name for name in boundary.space.outside(asked) if name in pinned):
+        swept = boundary.space.axes.get(name, "only your own")
+        return f"{name} {show(pinned[name])} is outside what was swept ({swept}). Sweep again with it in `space`."
     if "batch_size" in pinned and (exclusion := boundary.exclusion(pinned["batch_size"])):
         return f"Batch size {exclusion.batch_size} is ruled out: {exclusion.reason}."
     others = {name: value for name, value in pinned.items() if name != "learning_rate"}

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from sweeps.cli import answers, diagnosing, jobs, reviewing, running, watching
+from sweeps.cli import answers, comparing, diagnosing, jobs, reviewing, running, watching
 from sweeps.cli.output import fail
 from sweeps.errors import Interrupted, ScriptInterrupted, SweepError
 from sweeps.system.environment import collect_rarely
@@ -36,7 +36,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for topic in (running, answers, diagnosing, watching, jobs, reviewing):
+for topic in (running, answers, comparing, diagnosing, watching, jobs, reviewing):
     app.add_typer(topic.app)
 
 

@@ -4,9 +4,10 @@ import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 from stability import Axis, Observation, Settings, Space, bracket
-from stability.settings import BATCH_SIZE, INIT_SCALE, SETTING_NAMES, show
+from stability.settings import BATCH_SIZE, INIT_SCALE, SETTING_NAMES, WARMUP, show
 from sweeps.config import Config
 from sweeps.errors import InputError
 from sweeps.tasks import Profile
@@ -40,18 +41,20 @@ def usual_and_gentlest(config: Config, rate: float) -> tuple[Settings, Settings]
 
 def refuse_inert(config: Config, profile: Profile) -> None:
     """Stop if the config asks for values of a setting that cannot take effect."""
+    for name in config.space.axes:
+        profile.refuse_unknown(name)
     for name, reason in profile.inert.items():
-        axis: Axis | None = getattr(config.space, name)
+        axis: Axis | None = config.space.axes.get(name)
         if name == "learning_rate":
             raise InputError(f"learning_rate cannot take effect: {reason}.")
-        if axis is not None and axis != Axis.of(getattr(profile.own, name)):
+        if axis is not None and axis.grid() != [profile.own.get(name)]:
             raise InputError(f"{name} cannot take effect: {reason}. Or remove `{name}` from `space`.")
 
 
 def notes(space: Space, profile: Profile) -> list[str]:
     """What the user should know about settings that were not swept, or made no difference."""
     found = [
-        f"{name} stays at {show(getattr(profile.own, name))} and was not swept: {reason}."
+        f"{name} stays at {show(profile.own.get(name))} and was not swept: {reason}."
         for name, reason in profile.inert.items()
     ]
     if len(full := [size for size in space.batch_size.points if size >= (profile.rows or math.inf)]) > 1:
@@ -92,5 +95,7 @@ def _space(config: Config, profile: Profile, avoid: Collection[int], rates: Axis
     ends = (*INIT_SCALE.usual, profile.own.init_scale)
     scales = Axis.between(min(ends), max(ends))
     defaults = (rates, batch_sizes(config, profile.own.batch_size, avoid), scales, clips)
-    axes = {name: getattr(config.space, name) or default for name, default in zip(SETTING_NAMES, defaults, strict=True)}
-    return Space(**(axes | {name: Axis.of(getattr(profile.own, name)) for name in profile.inert}))
+    axes: dict[str, Any] = dict(zip(SETTING_NAMES, defaults, strict=True))
+    own = {WARMUP.name: Axis.of(profile.own.warmup_steps)} if profile.own.warmup_steps else {}
+    inert = {name: Axis.of(profile.own.get(name)) for name in profile.inert}
+    return Space(**axes).changed(own | config.space.axes | inert)

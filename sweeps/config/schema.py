@@ -21,7 +21,17 @@ from pydantic import (
 )
 
 from stability.comparison import MIN_SEEDS
-from stability.settings import LEARNING_RATE, SETTINGS, ClipMode, Setting
+from stability.settings import (
+    FIXED_SETTINGS,
+    LEARNING_RATE,
+    OPTIMIZER,
+    WARMUP,
+    Arguments,
+    ClipMode,
+    Setting,
+    as_fields,
+    setting_named,
+)
 from stability.space import Axis
 from sweeps import values
 from sweeps.config.document import Problem
@@ -36,6 +46,10 @@ MAX_WORKERS = 1_024
 MAX_SEED = 2**31 - 1
 # Under this many steps a burst has no end to compare with its start.
 MIN_STEPS = 5
+# Each length of warm-up is compiled by itself, so a range stands for its ends and a few lengths this factor apart.
+WARMUP_FACTOR, MIN_WARMUP_STEPS = 4, 8
+# The bursts of a sweep cannot map more of the optimizer's arguments at once.
+MAX_ARGUMENTS = 4
 
 
 def _whole(low: int, high: int) -> BeforeValidator:
@@ -71,6 +85,7 @@ def without_login(requirements: tuple[str, ...]) -> tuple[str, ...]:
 
 
 Positive = Annotated[float, BeforeValidator(values.positive)]
+Number = Annotated[float, BeforeValidator(values.number)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Word = BeforeValidator(_word)
 
@@ -87,8 +102,8 @@ class _Section(BaseModel):
 
 
 class _Range(_Section):
-    low: Positive
-    high: Positive
+    low: Number
+    high: Number
     off: bool = False
 
     @model_validator(mode="after")
@@ -103,10 +118,14 @@ def _axis(setting: Setting, given: Any) -> Axis:
     if isinstance(given, Axis):
         return given
     if isinstance(given, Mapping):
-        span = _Range.model_validate(given)
+        ends: Any = Annotated[float, BeforeValidator(values.positive if setting.can_be_off else read)]
+        span = create_model("Range", __base__=_Range, low=(ends, ...), high=(ends, ...)).model_validate(given)
         if span.off and not setting.can_be_off:
             raise ValueError("only clip can be off; remove `off`")
         axis = Axis.between(read(span.low) or span.low, read(span.high) or span.high, off=span.off)
+        if setting is WARMUP:
+            shorter = (int(axis.high) // WARMUP_FACTOR**power for power in range(1, 4))
+            return Axis.of(*map(int, axis.points), *(n for n in shorter if n > axis.low and n >= MIN_WARMUP_STEPS))
         # A range of whole numbers stands for its ends and the powers of two between them.
         powers = (2**power for power in range(32) if axis.low < 2**power < axis.high)
         return Axis.of(*axis.points, *powers) if setting.whole else axis
@@ -132,8 +151,45 @@ def _axis_field(setting: Setting) -> Any:
     return Annotated[Axis | None, read, write], None
 
 
-# The ranges that the user chose, one key for each setting. None leaves a range to the sweep.
-SpaceConfig: Any = create_model("SpaceConfig", __base__=_Section, **{s.name: _axis_field(s) for s in SETTINGS})
+def _argument_axes(given: Any) -> Arguments | None:
+    if not isinstance(given, Mapping) or not all(str(name).isidentifier() for name in given):
+        raise ValueError("expected arguments of the optimizer, such as `optimizer.momentum: {low: 0, high: 0.99}`")
+    if len(given) > MAX_ARGUMENTS:
+        raise ValueError(f"at most {MAX_ARGUMENTS} of the optimizer's arguments fit into one sweep; remove some")
+    axes: dict[str, Axis] = {}
+    for name, typed in given.items():  # As an entry of a mapping, each one's problems are reported under its name.
+        kind, _ = _axis_field(setting_named(OPTIMIZER + name))
+        axes |= TypeAdapter(dict[str, kind]).validate_python({name: typed})  # type: ignore[valid-type]
+    return Arguments(axes) or None
+
+
+class _Space(_Section):
+    """The ranges that the user chose, one key for each setting. None leaves a range to the sweep."""
+
+    optimizer: Annotated[
+        dict[str, Axis] | None,
+        PlainValidator(_argument_axes),
+        PlainSerializer(lambda axes: {name: _typed_axis(axis) for name, axis in axes.items()}, when_used="unless-none"),
+    ] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _dotted_is_nested(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping) or not isinstance(nested := given.get("optimizer") or {}, Mapping):
+            return given
+        folded = as_fields({str(name): value for name, value in given.items()}, nested)
+        return folded | {"optimizer": {name: one for name, one in folded["optimizer"].items() if one is not None}}
+
+    @property
+    def axes(self) -> dict[str, Axis]:
+        fixed = {setting.name: axis for setting in FIXED_SETTINGS if (axis := getattr(self, setting.name))}
+        return fixed | Arguments(self.optimizer or {}).named()
+
+    def with_axes(self, axes: Mapping[str, Axis]) -> Self:
+        return self.model_validate(self.axes | dict(axes))
+
+
+SpaceConfig: Any = create_model("SpaceConfig", __base__=_Space, **{s.name: _axis_field(s) for s in FIXED_SETTINGS})
 
 
 def _children(value: Any) -> int | Literal["all"]:
@@ -172,6 +228,7 @@ class Config(_Section):
     seed: Annotated[int, _whole(0, MAX_SEED)] = 0
     confirm_seeds: Annotated[int, _whole(0, MAX_CONFIRM_SEEDS)] = 8
     compare_seeds: Annotated[int, _whole(0, MAX_CONFIRM_SEEDS), AfterValidator(_enough_to_compare)] = 4
+    remedies: bool = True
     drift_runs: Annotated[int, _whole(0, MAX_CONFIRM_SEEDS)] = 0
     jit: Annotated[Literal["auto", "xla", "graph"], Word] = "auto"
     trainer: Annotated[Literal["auto", "plain"], Word] = "auto"
@@ -208,7 +265,10 @@ _OTHER_NAMES = {
     "min": "low",
     "max": "high",
     "trials": "bursts",
+    "warmup": "warmup_steps",
 }
+
+_USUAL_ARGUMENTS = ("momentum", "beta_1", "beta_2", "epsilon", "rho", "weight_decay")
 
 
 def problems_of(error: ValidationError) -> list[Problem]:
@@ -237,6 +297,8 @@ def _unknown_key(location: tuple[str | int, ...]) -> str:
     for name, model in _SECTIONS.items():
         if key in model.model_fields and key not in known:
             return f"unknown key here; did you mean `{key}` " + (f"under `{name}:`?" if name else "at the top level?")
+    if section == "space" and key in _USUAL_ARGUMENTS:
+        return f"unknown key; did you mean `{OPTIMIZER}{key}`?"
     return f"unknown key; {did_you_mean(key, known)}"
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from stability import Outcome, Settings
+from stability import Outcome, Settings, warmup_search
 from stability.boundary import DEFAULT_RISK
 from stability.comparison import Comparison, TrialRun, training_losses
 from stability.recommendation import MAX_CRASHES, MAX_FAILED_CONFIRMATIONS, Confirmation
@@ -17,7 +17,6 @@ from sweeps.folder import Ledger, Record
 from sweeps.folder.facts import ComparedRun
 from sweeps.report.result import Result
 from sweeps.tasks import CONFIRM_FACTOR, Burst, Explain, Phase, Tick
-from sweeps.values import read_named
 
 # Runs that compare settings have no row among the bursts. Their numbers lie past those of all other runs.
 FIRST_NUMBER = 2 * 10**7
@@ -42,7 +41,7 @@ def try_out(
     **pinned: float | str | None,
 ) -> Result:
     """Compare, then confirm the choice on fresh seeds; after a failure, step back and confirm anew."""
-    pins, result = read_named(pinned), updated(config, runs, ledger, result)
+    pins, result = result.read(pinned), updated(config, runs, ledger, result)
     choice = result.next_to_confirm(risk=risk, pinned=pins)
     if choice and not choice.confirmed and runs.compare_seeds:
         result = _compare(config, runs, ledger, result, risk, pins)
@@ -51,7 +50,7 @@ def try_out(
         crashed = sum(tally.failed and not tally.failures for tally in result.confirmations)
         if choice is None or choice.confirmed or crashed >= MAX_CRASHED_SETTINGS:
             break
-        _confirm(config, runs, choice.settings, result)
+        confirm(config, runs, choice.settings, result)
         _explain(runs, ledger, choice.settings, result)
         result = updated(config, runs, ledger, result)
     return result
@@ -64,6 +63,9 @@ def updated(config: Config, runs: Runs, ledger: Ledger, result: Result) -> Resul
     exclusions = {e.batch_size: e for e in (*memory.exclusions(records, boundary.space), *boundary.exclusions)}
     trials = _tallies([run.record for run in compared], too_large=memory.too_large(records))
     errors = [record.burst.phase for record in records if record.outcome is Outcome.ERROR]
+    warmups = [record.observation for record in sorted(ledger.facts.warmup_bursts, key=lambda one: one.burst.number)]
+    if warmups and (boundary.warmed is None or boundary.warmed.bursts != len(warmups)):
+        boundary = replace(boundary, warmed=warmup_search.fit(boundary.space, warmups, seed=config.seed))
     return replace(
         result,
         boundary=replace(boundary, exclusions=tuple(exclusions[size] for size in sorted(exclusions))),
@@ -87,7 +89,7 @@ def are_all_in(config: Config, runs: Runs, ledger: Ledger, result: Result) -> bo
     return counts(result) == counts(updated(config, runs, ledger, result))
 
 
-def _confirm(config: Config, runs: Runs, settings: Settings, result: Result) -> None:
+def confirm(config: Config, runs: Runs, settings: Settings, result: Result) -> None:
     """Run until the settings have passed or failed, or their batch size is found not to fit."""
     wanted, steps = config.confirm_seeds, config.steps * CONFIRM_FACTOR
     half = (wanted + 1) // 2 if runs.workers < wanted else wanted
@@ -164,8 +166,20 @@ def _compare(config: Config, runs: Runs, ledger: Ledger, result: Result, risk: f
     return updated(config, runs, ledger, result)
 
 
+def measure_loss(config: Config, runs: Runs, ledger: Ledger, result: Result, settings: Settings) -> None:
+    """One run with the first seed and the examples of the sweep's own comparison."""
+    usual = config.steps * CONFIRM_FACTOR * _rows_per_step(result, result.present)
+    examples = next((run.examples for run in _compared(ledger) if not run.pinned), usual)
+    _run_all(config, runs, ledger, result, settings.named(), examples, [settings], seeds=1)
+
+
 def _rows_per_step(result: Result, settings: Settings) -> int:
     return min(settings.batch_size, result.profile.rows or settings.batch_size)
+
+
+def _least_steps(config: Config, settings: Settings) -> int:
+    """A warm-up spends examples as other steps do, but no run ends inside it."""
+    return settings.warmup_steps + config.steps if settings.warmup_steps else 1
 
 
 def _run_all(
@@ -190,8 +204,9 @@ def _run_all(
             phase=Phase.COMPARE,
             settings=settings,
             seed=seed,
-            steps=math.ceil(examples / _rows_per_step(result, settings)),
+            steps=max(math.ceil(examples / _rows_per_step(result, settings)), _least_steps(config, settings)),
             mode=result.profile.mode,
+            rule=runs.rule,
         )
         for number, (settings, seed) in enumerate((pair for pair in pairs if pair not in made), first)
     ]

@@ -72,10 +72,17 @@ class Runs:
     def numbered(
         self, phase: Phase, settings: Iterable[Settings], numbers: Iterable[int], *, steps: int, mode: Mode
     ) -> list[Burst]:
-        """Runs with these numbers, each with a seed of its own."""
-        seed = self._config.seed
+        """Runs with these numbers, each with a seed of its own. Their `steps` count from the end of the warm-up."""
         return [
-            Burst(number=n, phase=phase, settings=one, seed=burst_seed(seed, n), steps=steps, mode=mode, rule=self.rule)
+            Burst(
+                number=n,
+                phase=phase,
+                settings=one,
+                seed=burst_seed(self._config.seed, n),
+                steps=one.warmup_steps + steps,
+                mode=mode,
+                rule=self.rule,
+            )
             for one, n in zip(settings, numbers, strict=False)
         ]
 
@@ -125,7 +132,7 @@ class Runs:
             self.records[record.burst.number] = record
             self.swept += record.burst.phase is not Phase.CONFIRM
             self._diverged += record.burst.phase is not Phase.CONFIRM and record.outcome.diverged
-            if record.steps_run == self._config.steps:
+            if record.steps_run == record.burst.settings.warmup_steps + self._config.steps:
                 self._recent_seconds.append(record.seconds)
         if self.all_crashed:
             self._stop_if_hopeless()

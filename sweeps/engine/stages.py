@@ -6,7 +6,7 @@ from collections.abc import Callable
 from threadpoolctl import threadpool_limits
 
 from sweeps.config import Config
-from sweeps.engine import answering, drift, long_runs
+from sweeps.engine import answering, drift, long_runs, remedying
 from sweeps.engine.bracketing import bracket, space_around
 from sweeps.engine.checking import check
 from sweeps.engine.clock import Clock, OutOfTime
@@ -44,6 +44,7 @@ def conduct(
 
         with contextlib.suppress(OutOfTime):
             result = long_runs.try_out(config, runs, ledger, result)
+            result = remedying.try_remedies(config, runs, ledger, result)
             drift.run_longer(config, runs, ledger, result)
 
         result = answering.conclude(config, runs, ledger, result, clock.notes(runs.swept, config.bursts))

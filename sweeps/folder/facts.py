@@ -88,5 +88,6 @@ class Facts(Stored):
     space: Space | None = None
     comparisons: tuple[ComparedRun, ...] = ()
     post_mortem: tuple[Finding, ...] = ()  # of a confirmation run that failed
+    warmup_bursts: tuple[Record, ...] = ()  # of a warm-up that was tried as a remedy, with their final outcomes
     drift_runs: tuple[DriftRun, ...] = ()
     drift_given_up: int | None = None  # the number of drift runs that could not be made

@@ -3,9 +3,8 @@
 import csv
 import io
 from collections.abc import Sequence
-from dataclasses import asdict
 
-from stability.settings import SETTING_NAMES
+from stability.settings import SETTING_NAMES, WARMUP, Arguments
 from sweeps.folder.paths import SweepFolder, write_whole
 from sweeps.folder.record import Record
 
@@ -18,7 +17,7 @@ def row_of(record: Record) -> dict[str, float | str | None]:
     return {
         "burst": burst.number,
         "phase": burst.phase.value,
-        **asdict(burst.settings),
+        **{name: burst.settings.get(name) for name in SETTING_NAMES},
         "seed": burst.seed,
         "outcome": record.outcome.value,
         "steps": record.steps_run,
@@ -32,6 +31,8 @@ def row_of(record: Record) -> dict[str, float | str | None]:
         "seconds": round(record.seconds, 4),
         "worker": record.worker,
         "error": record.failure.message if record.failure else None,
+        WARMUP.name: burst.settings.warmup_steps,
+        **Arguments(burst.settings.optimizer).named(),
     }
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from sweeps import examples
-from sweeps.config.document import Document, Problem, read_document
+from sweeps.config.document import Document, Location, Problem, read_document
 from sweeps.config.schema import MAX_STEPS, Config, did_you_mean, problems_of
 from sweeps.errors import InputError
 from sweeps.folder.incident import IncidentFolder
@@ -190,8 +190,14 @@ def _file(text: str, base: Path) -> str:
     raise InputError(f"There is no file {text} (looked in {base.resolve()}). Check the path.")
 
 
+def _line(document: Document, location: Location) -> int | None:
+    """An argument of the optimizer may have been written as one dotted key."""
+    dotted = (*location[:1], ".".join(map(str, location[1:3])), *location[3:])
+    return document.line(dotted if dotted[:2] in document.lines else location)
+
+
 def _listing(problems: list[Problem], document: Document, path: Path | None) -> str:
-    located = sorted(((p.line or document.line(p.location), p) for p in problems), key=lambda pair: pair[0] or 0)
+    located = sorted(((p.line or _line(document, p.location), p) for p in problems), key=lambda pair: pair[0] or 0)
     lines = []
     for line, problem in located:
         key = ".".join(part for part in problem.location if isinstance(part, str))

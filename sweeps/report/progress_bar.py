@@ -15,6 +15,7 @@ STAGES = {
     "fit": "Fitting the boundary",
     "compare": "Comparing settings in long runs",
     "confirm": "Confirming with long runs",
+    "warmup": "Trying a warm-up as a remedy",
     "drift": "Measuring how the edge drifts in longer runs",
     "publish": "Writing the report and the MLflow run",
 }

@@ -4,7 +4,7 @@
 instance serves a model whose step is traced once for many bursts: that step reads the binder's `variables`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,15 +12,24 @@ import numpy as np
 import tensorflow as tf
 
 from stability import Settings
-from stability.settings import ClipMode
+from stability.settings import OPTIMIZER, ClipMode
 from sweeps.errors import InputError
 from sweeps.tasks import ScaledWeight
 from sweeps.training import internals
-from sweeps.training.compat import keras, raw
+from sweeps.training.compat import keras, raw, step_counter
+from sweeps.training.model.arguments import Live, make_live, numeric_arguments, refuse_unknown, set_argument
 from sweeps.training.model.clipping import Clipper, set_clipping
 from sweeps.training.model.initial import mirrors
-from sweeps.training.model.rescaling import with_peak
-from sweeps.training.schedule import ScaledSchedule, find_peak, schedule_of, shorten_own_warmup
+from sweeps.training.model.rescaling import warmed_up, with_peak
+from sweeps.training.schedule import (
+    ScaledSchedule,
+    find_peak,
+    ramp_share,
+    schedule_of,
+    shorten_own_warmup,
+    steps_made,
+    users_schedule,
+)
 
 APPLIED_MARK = "stability_sweep_init_scale"
 
@@ -76,7 +85,7 @@ class InitScale:
 
 
 class LearningRate:
-    """The rate, or a schedule's peak. `own` is the user's."""
+    """The rate, or a schedule's peak, and the warm-up that multiplies it. `own` is the user's rate."""
 
     def __init__(self, model: keras.Model) -> None:
         optimizer = internals.inner_optimizer(model)
@@ -89,26 +98,43 @@ class LearningRate:
             self.own = self.peak.rate
             factor, compressed = self.variables = [tf.Variable(1.0, dtype=tf.float64), tf.Variable(0, dtype=tf.int64)]
             optimizer.learning_rate = ScaledSchedule(schedule, factor, self.peak.step, compressed, self.peak.start)
+        self._ramp_before_updates(optimizer)
+
+    def _ramp_before_updates(self, optimizer: Any) -> None:
+        """The warm-up assigns the rate and is no schedule, which would refuse a `train_step` that assigns it too."""
+        rate, start = self.variables[0], steps_made(optimizer)
+        full, length, reached = (tf.Variable(0.0, dtype=tf.float64) for _ in range(3))
+        self.variables += [full, length, reached]
+
+        def ramp(gradients: list[Any]) -> list[Any]:
+            share = ramp_share(tf.cast(raw(step_counter(optimizer)), tf.int64) - start, tf.maximum(length, 1.0))
+            rate.assign(tf.where(reached < 1, tf.cast(full * share, rate.dtype), rate))
+            reached.assign(tf.maximum(reached, share))
+            return gradients
+
+        internals.before_clipping(optimizer, ramp)
 
     def values(self, settings: Settings, steps: int) -> list[float]:
-        rate = float(settings.learning_rate)
-        return [rate] if self.peak is None else [rate / self.peak.rate, self.peak.warmup_within(steps)]
+        rate, warmup = float(settings.learning_rate), settings.warmup_steps
+        own = [rate] if self.peak is None else [rate / self.peak.rate, self.peak.warmup_within(steps - warmup)]
+        return [*own, own[0], float(warmup), 0.0 if warmup else 1.0]
 
     @staticmethod
     def put(model: keras.Model, settings: Settings, reach: Reach) -> None:
         optimizer, rate = internals.inner_optimizer(model), float(settings.learning_rate)
-        schedule = schedule_of(optimizer)
+        schedule, ramp = users_schedule(optimizer), settings.warmup_steps
         if reach.within_steps is not None:
-            shorten_own_warmup(optimizer, reach.within_steps)
+            shorten_own_warmup(optimizer, reach.within_steps - ramp)
         if schedule is None:
-            optimizer.learning_rate = rate
+            is_number = schedule_of(optimizer) is None
+            optimizer.learning_rate = rate if is_number and not ramp else warmed_up(rate, ramp, optimizer)
         elif reach.within_steps is None:
-            optimizer.learning_rate = with_peak(schedule, rate, optimizer)
+            optimizer.learning_rate = with_peak(schedule, rate, optimizer, ramp)
         else:
             peak = find_peak(schedule, optimizer)
-            reached = peak.warmup_within(reach.within_steps)
+            reached = peak.warmup_within(reach.within_steps - ramp)
             warmup = (peak.step, reached) if reached < peak.step else (0, 0)
-            optimizer.learning_rate = ScaledSchedule(schedule, rate / peak.rate, *warmup, peak.start)
+            optimizer.learning_rate = ScaledSchedule(schedule, rate / peak.rate, *warmup, peak.start, ramp)
 
 
 class Clip:
@@ -126,16 +152,47 @@ class Clip:
         model.train_function = None  # A step that is already traced would keep the old clipping.
 
 
-BINDERS: tuple[type[Binder], ...] = (InitScale, LearningRate, Clip)
+class OptimizerArguments:
+    """Those of the optimizer's arguments that are `swept`. `own` has the user's values of all that could be."""
+
+    def __init__(self, model: keras.Model, swept: Collection[str]) -> None:
+        self.own = numeric_arguments(internals.inner_optimizer(model))
+        self.live: dict[str, Live] = {name: make_live(model, name) for name in swept if name in self.own}
+        self.variables = [one.variable for one in self.live.values()]
+
+    def values(self, settings: Settings, steps: int) -> list[float]:
+        for name, one in self.live.items():
+            one.value = float(settings.optimizer.get(name, self.own[name]))
+        return [one.value for one in self.live.values()]
+
+    def is_stale(self, settings: Settings) -> bool:
+        """Whether the optimizer's code took the plain number of an argument, and these settings have another."""
+        stale = [one.forget_other_than(settings.optimizer.get(name, self.own[name])) for name, one in self.live.items()]
+        return any(stale)
+
+    @property
+    def inert(self) -> dict[str, str]:
+        """Known once a step has been traced."""
+        reason = "the optimizer does not read it during an update"
+        return {OPTIMIZER + name: reason for name, one in self.live.items() if not one.was_read}
+
+    @staticmethod
+    def put(model: keras.Model, settings: Settings, reach: Reach) -> None:
+        for name, value in settings.optimizer.items():
+            set_argument(model, name, value)
+
+
+BINDERS: tuple[type[Binder], ...] = (InitScale, LearningRate, Clip, OptimizerArguments)
 
 
 class Binders:
     """All the binders of one model."""
 
-    def __init__(self, model: keras.Model, reach: Reach, clipper: Clipper) -> None:
+    def __init__(self, model: keras.Model, reach: Reach, clipper: Clipper, arguments: Collection[str] = ()) -> None:
         self.scale, self.rate, clip = InitScale(reach), LearningRate(model), Clip(clipper)
         self.inert = self.scale.inert | clip.inert  # the settings that cannot take effect, and why
-        self._all: tuple[Binder, ...] = (self.scale, self.rate, clip)
+        self.arguments = OptimizerArguments(model, arguments)
+        self._all: tuple[Binder, ...] = (self.scale, self.rate, clip, self.arguments)
         self.variables = [variable for binder in self._all for variable in binder.variables]
 
     def values(self, settings: Settings, steps: int) -> list[float]:
@@ -150,6 +207,7 @@ def apply_settings(model: keras.Model, settings: Settings, reach: Reach, *, exam
     if getattr(model, "optimizer", None) is None:
         raise InputError("The model is not compiled. Call `model.compile(...)` first, and apply the settings after it.")
     schedule_of(internals.inner_optimizer(model))  # A rate that we cannot set is refused before anything changes.
+    refuse_unknown(internals.inner_optimizer(model), settings.optimizer)
     if example is not None and not all(layer.built for layer in internals.all_layers(model)):
         internals.forward(model, example, training=False)
     for binder in BINDERS:

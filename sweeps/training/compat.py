@@ -47,6 +47,11 @@ def accumulation_steps(optimizer: Any) -> int:
     return getattr(optimizer, "gradient_accumulation_steps", None) or 1
 
 
+def step_counter(optimizer: Any) -> Any:
+    """The variable that counts steps. Under gradient accumulation `iterations` is only computed from it."""
+    return optimizer.iterations if accumulation_steps(optimizer) == 1 else optimizer.variables[0]
+
+
 def loss_scale(optimizer: Any) -> float | None:
     """The present scale of an optimizer that adapts it."""
     scale = getattr(optimizer, "loss_scale" if KERAS_2 else "dynamic_scale", None)

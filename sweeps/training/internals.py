@@ -58,6 +58,16 @@ def before_clipping(optimizer: Any, transform: Callable[[list[Any]], list[Any]])
         optimizer.apply = lambda grads, trainable_variables=None: original(transformed(grads), trainable_variables)
 
 
+def build_again(optimizer: Any, variables: list[Any]) -> None:
+    """Let an optimizer that is built make the state which its arguments now call for."""
+    setattr(optimizer, "_built" if KERAS_2 else "built", False)
+    optimizer.build(variables)
+
+
+def is_built(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_built" if KERAS_2 else "built", False))
+
+
 def with_mask_of(output: Any, tensor: Any) -> Any:
     """Give `tensor` the padding mask of a model's `output`, which Keras keeps in an attribute and its losses honour."""
     for name, mask in getattr(output, "__dict__", {}).items():

@@ -17,6 +17,8 @@ LAST_STEP = 10**8
 PEAK_TOLERANCE = 1e-3
 # A run spends at most this share of its steps warming up. Judging inside the warm-up overstates the limit.
 WARMUP_SHARE = 0.5
+# An attribute of the schedules that stand for a constant rate with a warm-up.
+CONSTANT_MARK = "stability_sweep_constant"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,11 @@ def schedule_of(optimizer: Any) -> Any | None:
             "The learning rate is a plain function, so its peak is unknown. Give a number or a `LearningRateSchedule`."
         )
     return None
+
+
+def users_schedule(optimizer: Any) -> Any | None:
+    """The same, but None also for a constant rate that we gave a warm-up."""
+    return None if hasattr(schedule := schedule_of(optimizer), CONSTANT_MARK) else schedule
 
 
 def shorten_own_warmup(optimizer: Any, steps: int) -> Peak | None:
@@ -69,9 +76,13 @@ def spread_steps() -> Any:
     return np.unique(np.geomspace(1, LAST_STEP, 1500).astype(np.int64)) - 1
 
 
+def steps_made(optimizer: Any) -> int:
+    return int(np.asarray(optimizer.iterations)) * accumulation_steps(optimizer)
+
+
 def find_peak(schedule: Any, optimizer: Any) -> Peak:
     """The highest rate that still lies ahead of the optimizer."""
-    start = int(np.asarray(optimizer.iterations)) * accumulation_steps(optimizer)
+    start = steps_made(optimizer)
     rates, steps = rates_from(start, schedule), spread_steps()
     for _ in range(3):
         values = rates(steps)
@@ -88,15 +99,28 @@ def find_peak(schedule: Any, optimizer: Any) -> Peak:
     return Peak(rate=float(f"{values.max():.6g}"), step=step, start=start)
 
 
+def ramp_share(step: Any, warmup_steps: Any) -> tf.Tensor:
+    """The share of the rate that a warm-up of at least one step has reached."""
+    return tf.clip_by_value(tf.cast(step, tf.float64) / tf.cast(warmup_steps, tf.float64), 0.0, 1.0)
+
+
 @keras.saving.register_keras_serializable(package="stability_sweep")
 class ScaledSchedule(keras.optimizers.schedules.LearningRateSchedule):
-    """A schedule times `factor`, whose `warmup` steps from `start` on are compressed into `compressed` steps."""
+    """A schedule times `factor`, whose `warmup` steps from `start` on are compressed into `compressed` steps.
 
-    def __init__(self, schedule: Any, factor: Any, warmup: int = 0, compressed: Any = 0, start: int = 0) -> None:
+    Over its first `ramp` steps it is also multiplied by a line from 0 to 1.
+    """
+
+    def __init__(
+        self, schedule: Any, factor: Any, warmup: int = 0, compressed: Any = 0, start: int = 0, ramp: int = 0
+    ) -> None:
         self.schedule, self.factor, self.warmup, self.compressed = schedule, factor, warmup, compressed
-        self.start = start
+        self.start, self.ramp = start, ramp
 
     def __call__(self, step: Any) -> tf.Tensor:
+        factor = self.factor
+        if self.ramp:
+            factor *= ramp_share(tf.cast(step, tf.int64) - self.start, self.ramp)
         if self.warmup:
             now, compressed = tf.cast(step, tf.int64) - self.start, tf.cast(self.compressed, tf.int64)
             sped_up = now * self.warmup // tf.maximum(compressed, 1)
@@ -105,7 +129,7 @@ class ScaledSchedule(keras.optimizers.schedules.LearningRateSchedule):
                 tf.convert_to_tensor(step).dtype,
             )
         rate = tf.convert_to_tensor(self.schedule(step))
-        return rate * tf.cast(self.factor, rate.dtype)
+        return rate * tf.cast(factor, rate.dtype)
 
     def get_config(self) -> dict[str, Any]:
         schedule = keras.optimizers.schedules.serialize(self.schedule)
@@ -115,6 +139,7 @@ class ScaledSchedule(keras.optimizers.schedules.LearningRateSchedule):
             "warmup": self.warmup,
             "compressed": self.compressed,
             "start": self.start,
+            "ramp": self.ramp,
         }
 
     @classmethod

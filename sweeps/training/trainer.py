@@ -25,7 +25,7 @@ from sweeps.training.data.streams import FUNCTION_HINT
 from sweeps.training.model.built import OWN_LOOP_HINT, Build, Built, build_from_call, build_workload, is_stateful
 from sweeps.training.model.fit_call import FitCall
 from sweeps.training.model.initial import draws, random_weights, redraw
-from sweeps.training.schedule import schedule_of
+from sweeps.training.schedule import users_schedule
 from sweeps.training.script.places import places_of
 from sweeps.training.watch.long_run import watched_run
 from sweeps.training.watch.saving import examine_again, start_at
@@ -131,7 +131,7 @@ def _profile(rig: Rig, workers: int, incident: IncidentFolder | None) -> Profile
             f"`train_step` never applies gradients with `self.optimizer`, so no setting would reach it. {OWN_LOOP_HINT}"
         )
 
-    inert = dict(rig.binders.inert)
+    inert = rig.binders.inert | rig.binders.arguments.inert
     if is_stateful(model):
         inert["batch_size"] = "a stateful RNN keeps a state for each row of a batch"
     elif source.fixed_batch_size:
@@ -173,6 +173,10 @@ def _profile(rig: Rig, workers: int, incident: IncidentFolder | None) -> Profile
         assumed=() if rig.binders.rate.own else ("learning_rate",),
         held_out=rig.held_out.kind,
         weight_shapes=tuple(tuple(weight.shape) for weight in model.weights),
+        arguments=rig.binders.arguments.own,
+        takes_warmup=True,
+        own_warmup=max((peak.step for peak in (rig.binders.rate.peak, rig.own_warmup) if peak), default=0),
+        assigns_rate=bool(rate_callbacks) or any("Plateau" in name for name in rig.built.other_callbacks),
     )
 
 
@@ -201,7 +205,7 @@ def differences(model: keras.Model, swept: Profile) -> list[str]:
         internals.inner_optimizer(model),
         [tuple(w.shape) for w in (model.weights if model.built else ())],
     )
-    name, scheduled = type(optimizer).__name__, schedule_of(optimizer) is not None
+    name, scheduled = type(optimizer).__name__, users_schedule(optimizer) is not None
     loss_scaled = optimizer is not model.optimizer
     if swept.weight_shapes:
         same_shapes = tuple(shapes) == swept.weight_shapes

@@ -68,6 +68,7 @@ def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None) -> Tr
         record = np.column_stack([losses, np.tile(NOTHING_MEASURED, (len(losses), 1))])
         trace = observer.trace(record, first=first, start=start, batch_size=batch_size, clip=None)
         trace = replace(trace, gradient_norms=np.empty(0), skipped_steps=0)  # `fit` shows no gradients
+        trace = replace(trace, warmup_steps=burst.settings.warmup_steps)
         end = partial(observer.settled_losses, batch_size=batch_size)
         traces.append(looked_at(trace, yardstick, end=end, start=lambda _: before) if looks_closely else trace)
 

@@ -53,7 +53,7 @@ class Rig:
         self.clipper = Clipper(optimizer, self.clip_mode)
         self.reach = Reach(clip_mode=self.clip_mode, scaled=self.scaled)
         with users_code("The learning-rate schedule"):
-            self.binders = binders = Binders(model, self.reach, self.clipper)
+            self.binders = binders = Binders(model, self.reach, self.clipper, config.space.optimizer or ())
         self.restart = Restart(
             model, initializers, self.scaled, scale=binders.scale.variables[0], kept=binders.variables
         )
@@ -62,11 +62,22 @@ class Rig:
             learning_rate=binders.rate.own or FALLBACK_RATE,
             batch_size=self.built.source.own_batch_size,
             clip=own_clip if own_mode == self.clip_mode else None,
+            optimizer={name: binders.arguments.own[name] for name in binders.arguments.live},
         )
         self.why_plain = _why_plain(model, config)
-        self.plain_loop = PlainLoop(model, self.clipper, built.source.spec)
-        self.compiled_loop = Loop(model, self.clipper, built.source.spec)
+        self._make_loops()
+
+    def _make_loops(self) -> None:
+        model, spec = self.built.model, self.built.source.spec
+        self.plain_loop, self.compiled_loop = PlainLoop(model, self.clipper, spec), Loop(model, self.clipper, spec)
         self.loop = self.plain_loop if self.why_plain else self.compiled_loop
+        vars(self).pop("one_call", None)
+
+    def _trace_for(self, burst: Burst) -> None:
+        """Drop the traced steps if they hold another value of one of the optimizer's arguments."""
+        if self.binders.arguments.is_stale(burst.settings):
+            self._make_loops()
+        self.binders.arguments.values(burst.settings, burst.steps)
 
     def start(self, settings: Settings, seed: int, steps: int) -> list[tf.Tensor]:
         """Put the model at the start of a run, and return its first trainable weights."""
@@ -98,6 +109,7 @@ class Rig:
         self.built.source.seek(burst.settings.batch_size, position)
 
     def burst(self, burst: Burst) -> Trace:
+        self._trace_for(burst)
         settings, seed, steps, mode = burst.settings, burst.seed, burst.steps, burst.mode
         runs = self.built.source.runs(settings.batch_size, steps, seed, pad=mode == "xla")
         if self.takes_one_call(mode) and not self._stop_rule:
@@ -108,6 +120,7 @@ class Rig:
 
     def through_fit(self, burst: Burst) -> Trace:
         """A run through Keras's own `fit`, on this same model."""
+        self._trace_for(burst)
         runs = self.built.source.runs(burst.settings.batch_size, burst.steps, burst.seed, pad=False)
         record, trace = self._call_by_call(self.plain_loop, runs, burst)
         return self._completed(trace, record, burst)
@@ -115,6 +128,7 @@ class Rig:
     def compare(self, burst: Burst) -> tuple[Trace, tuple[float, ...]]:
         if self.held_out.kind is None:
             return self.burst(burst), ()
+        self._trace_for(burst)
         settings, first, start = burst.settings, *self._begin(burst)
         record, losses = self.held_out.train(
             burst, partial(self.loop.train, mode=burst.mode, clipped=settings.clip is not None)
@@ -129,7 +143,8 @@ class Rig:
             self.start(burst.settings, burst.seed, burst.steps)
             return self.observer.settled_losses(groups)
 
-        trace = replace(trace, non_finite_variable=self._first_to_blow_up(record) or trace.non_finite_variable)
+        broken = self._first_to_blow_up(record) or trace.non_finite_variable
+        trace = replace(trace, non_finite_variable=broken, warmup_steps=burst.settings.warmup_steps)
         at_end = partial(self.observer.settled_losses, batch_size=burst.settings.batch_size)
         return looked_at(trace, self.yardstick, end=at_end, start=at_start) if burst.rule > 1 else trace
 

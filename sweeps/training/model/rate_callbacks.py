@@ -17,7 +17,7 @@ from sweeps.errors import InputError
 from sweeps.project.file_guard import FileGuard
 from sweeps.project.workload import users_code
 from sweeps.training import internals
-from sweeps.training.compat import accumulation_steps, keras
+from sweeps.training.compat import accumulation_steps, keras, step_counter
 from sweeps.training.schedule import schedule_of
 
 # Callbacks are asked about this many steps or epochs, and up to ten times as many while the rate still rises.
@@ -59,20 +59,15 @@ def adopt_rates(model: keras.Model, callbacks: Sequence[Any], *, epochs: range, 
                 break
             if rate != last:
                 table[start * accumulation_steps(optimizer) + step] = last = rate
-    _counter(optimizer).assign(start * accumulation_steps(optimizer))
+    step_counter(optimizer).assign(start * accumulation_steps(optimizer))
     model.stop_training = False
     rates = list(table.values())
     optimizer.learning_rate = rates[0] if len(rates) == 1 else RateTable(list(table), rates)
 
 
-def _counter(optimizer: Any) -> Any:
-    """The variable that counts steps. Under gradient accumulation `iterations` is only computed from it."""
-    return optimizer.iterations if accumulation_steps(optimizer) == 1 else optimizer.variables[0]
-
-
 def _rehearse(model: keras.Model, callbacks: Sequence[Any], epochs: range, steps: int) -> Iterator[int]:
     """Call the hooks as `fit` would, without training, and stop at each step that may have a new rate."""
-    counter, base = _counter(internals.inner_optimizer(model)), keras.callbacks.Callback
+    counter, base = step_counter(internals.inner_optimizer(model)), keras.callbacks.Callback
     hooks = ((getattr(one, name), getattr(base, name)) for one in callbacks for name in BATCH_HOOKS)
     by_batch = any(getattr(own, "__func__", None) is not usual for own, usual in hooks)
 

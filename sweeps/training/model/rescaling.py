@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from sweeps.training.compat import keras
-from sweeps.training.schedule import Peak, ScaledSchedule, find_peak, rates_from, spread_steps
+from sweeps.training.schedule import (
+    CONSTANT_MARK,
+    Peak,
+    ScaledSchedule,
+    find_peak,
+    rates_from,
+    spread_steps,
+    steps_made,
+)
 
 # The arguments that hold rates in Keras's schedules, and in most others.
 RATE_NAMES = re.compile(r"learning_rate|(^|_)lr($|_)|^warmup_target$|^values$")
@@ -25,18 +33,30 @@ MAX_STAIRS = 1000
 _log = logging.getLogger(__name__)
 
 
-def with_peak(schedule: Any, rate: float, optimizer: Any) -> Any:
-    """The schedule, multiplied so that the highest rate ahead of the optimizer is `rate`."""
+def warmed_up(rate: float, warmup_steps: int, optimizer: Any) -> Any:
+    """A constant rate behind a warm-up, as one of Keras's own schedules."""
+    line, start = keras.optimizers.schedules.PolynomialDecay, steps_made(optimizer)
+    if warmup_steps and not start:
+        schedule = line(0.0, warmup_steps, rate)
+    else:
+        schedule = line(rate, 1, rate)
+        schedule = SavedAsStaircase(schedule, 1.0, start=start, ramp=warmup_steps) if warmup_steps else schedule
+    setattr(schedule, CONSTANT_MARK, True)
+    return schedule
+
+
+def with_peak(schedule: Any, rate: float, optimizer: Any, warmup_steps: int = 0) -> Any:
+    """The schedule, multiplied so that the highest rate ahead of the optimizer is `rate`, and then by a warm-up."""
     while isinstance(schedule, ScaledSchedule) and not schedule.warmup:
         schedule = schedule.schedule
     peak = find_peak(schedule, optimizer)
     factor = rate / peak.rate
-    if not isinstance(schedule, ScaledSchedule):
+    if not isinstance(schedule, ScaledSchedule) and not warmup_steps:
         if factor == 1:
             return schedule
         if (rebuilt := _rebuilt(schedule, factor, peak)) is not None:
             return rebuilt
-    return SavedAsStaircase(schedule, factor, start=peak.start)
+    return SavedAsStaircase(schedule, factor, start=peak.start, ramp=warmup_steps)
 
 
 def _rebuilt(schedule: Any, factor: float, peak: Peak) -> Any | None:

@@ -1,0 +1,129 @@
+"""Is one model more stable than another? The ratio of their edges, over the settings that both sweeps cover.
+
+One slice's edge is known only to about a fifth, which would hide a change of half as much again. So the ratio is the
+geometric mean over the shared batch sizes and init scales. Clipping is not averaged over: it can hide a change.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from stability.boundary import BAND, Boundary, Edge
+from stability.settings import BATCH_SIZE, INIT_SCALE, SETTING_NAMES, Settings, show
+from stability.space import Axis, Floats
+
+Finding = Literal["more_stable", "less_stable", "unclear"]
+
+AVERAGED = (BATCH_SIZE.name, INIT_SCALE.name)
+# A range is averaged over this many values.
+VALUES = 5
+
+
+class NotComparable(ValueError):
+    """Two sweeps have no edge at settings that they share. The message says why."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ratio:
+    """B's edge over A's, with its 90% interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+    @property
+    def direction(self) -> Finding:
+        return "more_stable" if self.low > 1 else "less_stable" if self.high < 1 else "unclear"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EdgeRatio(Ratio):
+    """The mean ratio over `slices`. The edges are those at `settings` in A and at `settings_b` in B."""
+
+    settings: Settings
+    settings_b: Settings  # the same, but for extra settings that the sweeps did not both vary
+    edge_a: Edge
+    edge_b: Edge
+    at_settings: Ratio  # the ratio there alone
+    averaged: dict[str, list[float]]  # the values of the settings that the mean runs over
+    slices: int
+
+    @property
+    def verdict(self) -> Finding:
+        """Unclear also where the compared settings themselves clearly show the opposite of the mean."""
+        return self.direction if self.at_settings.direction in (self.direction, "unclear") else "unclear"
+
+
+def edge_ratio(
+    a: Boundary, b: Boundary, *, own_a: Settings, own_b: Settings, pinned: Mapping[str, float | None]
+) -> EdgeRatio:
+    """`pinned` fixes settings by name. Any other is A's own if B swept that, else the nearest that both did."""
+    for label, boundary in (("A", a), ("B", b)):
+        if not boundary.has_edge:
+            raise NotComparable(f"Sweep {label} has no edge: {_why_no_edge(boundary)}")
+    a, b = a.part_for(own_a.changed(pinned)), b.part_for(own_b.changed(pinned))
+    for (name, value), (label, boundary, own) in itertools.product(pinned.items(), (("A", a, own_a), ("B", b, own_b))):
+        if name in boundary.space.outside(own.changed(pinned)):
+            swept = boundary.space.axes.get(name, "only its own value")
+            raise NotComparable(f"Sweep {label} did not cover {name} {show(value)} (swept: {swept}). Give another.")
+    options = {name: [value] for name, value in pinned.items()}
+    for name in (name for name in a.space.slice_names if name in b.space.axes and name not in pinned):
+        one, other = a.space.axis(name), b.space.axis(name)
+        if name in SETTING_NAMES or not (one.pinned and other.pinned):
+            options[name] = _shared(name, one, other, [own_a.get(name), own_b.get(name)])
+
+    # The first choice is the nearest to the user's own settings.
+    choices = [dict(zip(options, values, strict=True)) for values in itertools.product(*options.values())]
+    pairs = [(a.space.nearest(own_a).changed(one), b.space.nearest(own_b).changed(one)) for one in choices]
+    edges = {pair: (x, y) for pair in pairs if (x := a.edge(pair[0])) and (y := b.edge(pair[1]))}
+    if not edges:
+        lacking = "B" if a.edge(pairs[0][0]) else "A"
+        raise NotComparable(
+            f"Sweep {lacking} has no edge within its range of rates at the settings that both cover. "
+            "Sweep it again with a wider range of `learning_rate`."
+        )
+    in_a, in_b = (
+        a.posterior.log_edges([pair[0] for pair in edges]),
+        b.posterior.log_edges([pair[1] for pair in edges]),
+    )
+    (first, first_b), (edge_a, edge_b) = next(iter(edges.items()))
+    averaged = {name: sorted({pair[0].get(name) for pair in edges}) for name in AVERAGED}
+    return EdgeRatio(
+        **vars(_ratio(in_a.mean(axis=1), in_b.mean(axis=1))),
+        settings=first,
+        settings_b=first_b,
+        edge_a=edge_a,
+        edge_b=edge_b,
+        at_settings=_ratio(in_a[:, 0], in_b[:, 0]),
+        averaged={name: values for name, values in averaged.items() if len(values) > 1},
+        slices=len(edges),
+    )
+
+
+def _shared(name: str, one: Axis, other: Axis, preferred: Sequence[float | None]) -> list[float | None]:
+    """The values at which to compare a setting, the nearest to the user's first."""
+    candidates = dict.fromkeys([*preferred, *one.grid(VALUES), *other.grid(VALUES)])
+    if not (shared := [value for value in candidates if one.contains(value) and other.contains(value)]):
+        raise NotComparable(
+            f"The sweeps share no value of {name}: A has {one}, and B has {other}. Give both the same in `space`."
+        )
+    first = shared[0] if shared[0] in preferred else Axis.of(*shared).nearest(preferred[0])
+    return [first, *(value for value in shared if value != first and name in AVERAGED)]
+
+
+def _ratio(in_a: Floats, in_b: Floats) -> Ratio:
+    """The two fits are independent, so every draw of one is set against every draw of the other."""
+    logs = np.quantile(np.subtract.outer(in_b, in_a), [(1 - BAND) / 2, 0.5, (1 + BAND) / 2])
+    low, ratio, high = map(math.exp, logs)
+    return Ratio(ratio=ratio, low=low, high=high)
+
+
+def _why_no_edge(boundary: Boundary) -> str:
+    if boundary.space.learning_rate.pinned:
+        return "its learning rate is pinned. Sweep it again with a range of `learning_rate`."
+    what, way = ("every burst", "lower") if boundary.diverged else ("no burst", "higher")
+    return f"{what} diverged. Sweep it again with {way} rates."

@@ -1,0 +1,52 @@
+"""Find the edge of one slice with a warm-up, in a sweep whose space has none."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stability.boundary import Boundary
+from stability.observation import Observation
+from stability.outcome import Outcome
+from stability.proposal import Proposer
+from stability.settings import WARMUP, Settings
+from stability.space import Axis, Space
+
+# Warm-ups are tried that are this many times as long as a burst, the second only if the first does not help.
+LENGTHS = (1, 4)
+# If this many bursts at the user's own rate all fail, a length is given up.
+PROBES = 2
+# Then rates rise by this factor, two at a time, until one fails.
+CLIMB = 3.0
+# One length gets this many bursts, in rounds whose rates do not depend on the number of workers.
+BURSTS, ROUND = 24, 4
+
+
+def space_of(swept: Space, own: Settings, lengths: Sequence[int]) -> Space:
+    pinned = {name: Axis.of(own.get(name)) for name in swept.slice_names}
+    return swept.changed(pinned | {WARMUP.name: Axis.of(*lengths)})
+
+
+def next_settings(swept: Space, settings: Settings, tried: Sequence[Observation], *, seed: int) -> list[Settings]:
+    """The next round in the slice of `settings`, given the bursts there so far; empty once it is done."""
+    if len(tried) < PROBES:
+        return [settings] * (PROBES - len(tried))
+    survived = [one for one in tried if one.outcome in (Outcome.STABLE, Outcome.SLOW)]
+    if not survived or len(tried) >= BURSTS:
+        return []
+    rates, top = swept.learning_rate, max(one.settings.learning_rate for one in tried)
+    if len(survived) == len(tried) and top < rates.high:
+        higher = (min(float(f"{top * CLIMB**power:.4g}"), rates.high) for power in (1, 2))
+        return [replace(settings, learning_rate=rate) for rate in higher]
+    # Rates far below the user's would say nothing about theirs.
+    near = Axis.between(max(settings.learning_rate / CLIMB, rates.low), rates.high)
+    proposer = Proposer(replace(space_of(swept, settings, [settings.warmup_steps]), learning_rate=near), seed=seed)
+    proposer.learn(tried)
+    return [proposer.propose(index) for index in range(len(tried), min(len(tried) + ROUND, BURSTS))]
+
+
+def fit(swept: Space, tried: Sequence[Observation], *, seed: int) -> Boundary | None:
+    """The boundary of the bursts that share the last one's slice, warm-up apart. None if they all crashed."""
+    last = tried[-1].settings
+    alike = [one for one in tried if set(one.settings.differences(last)) <= {"learning_rate", WARMUP.name}]
+    if all(one.outcome is Outcome.ERROR for one in alike):
+        return None
+    return Boundary.fit(space_of(swept, last, [one.settings.warmup_steps for one in alike]), alike, seed=seed)
