@@ -13,7 +13,7 @@ def main() -> None:
     with lent_home():  # these load TensorFlow, which must see the variables above
         from benchmarks import accuracy, references
         from benchmarks.tables import PARTS
-        from benchmarks.workloads import WORKLOADS
+        from benchmarks.workloads import SIX_SETTINGS, WORKLOADS
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"{', '.join(PARTS)} (default: all), or references to remake those")
@@ -24,7 +24,7 @@ def main() -> None:
     workloads = [WORKLOADS[name] for name in arguments.workload or WORKLOADS]
     for part in arguments.parts or PARTS:
         if part == "references":
-            for workload in workloads:
+            for workload in workloads if arguments.workload else (*workloads, *SIX_SETTINGS):
                 references.make(accuracy.lab_of(workload))
         else:
             for table in PARTS[part](workloads):

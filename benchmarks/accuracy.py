@@ -50,7 +50,7 @@ def our_bursts(workload: Workload, seed: int) -> list[Observation]:
     """The bursts of a real sweep. Its first 128 are those of a sweep with that budget."""
 
     def run() -> list[dict[str, Any]]:
-        job = workload.job(bursts=max(BUDGETS), seed=seed, confirm_seeds=0)
+        job = workload.job(bursts=max(BUDGETS), seed=seed, confirm_seeds=0, remedies=False)
         with tempfile.TemporaryDirectory() as folder, Ledger(Path(folder), create=True) as ledger:
             record_job(ledger, job)
             conduct(job.config, ledger, InProcessPool(lab_of(workload).runner))

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +92,7 @@ def best_losses(name: str, settings: Settings) -> list[float]:
         epochs, steps = math.ceil(EXAMPLES / rows), math.ceil(rows / settings.batch_size)
         return [min(_fit(name, settings, FIRST_SEED + seed, epochs, steps)) for seed in range(SEEDS)]
 
-    return measured(f"{name}-validation-{'-'.join(map(str, asdict(settings).values()))}", measure)
+    return measured(f"{name}-validation-{'-'.join(map(str, settings.named().values()))}", measure)
 
 
 def long_failures(name: str, settings: Settings) -> int:
@@ -109,7 +108,7 @@ def long_failures(name: str, settings: Settings) -> int:
         ]
         return sum(not end < min(constant, 1.5 * start) for end in ends)
 
-    return measured(f"{name}-long-{'-'.join(map(str, asdict(settings).values()))}", measure)
+    return measured(f"{name}-long-{'-'.join(map(str, settings.named().values()))}", measure)
 
 
 def holds(ours: list[float], theirs: list[float]) -> bool:

@@ -25,14 +25,27 @@ class Lab:
         self.x, self.y = self.trainer.built.source.arrays
         rows = np.random.default_rng(1).permutation(len(self.y))[:JUDGED_ROWS]
         self._judged = tf.constant(self.x[rows]), tf.constant(self.y[rows])
-        if self.y.dtype.kind == "f":
+        if self.y.ndim > 2:
+            self._constant_loss = self._best_constant_loss()
+        elif self.y.dtype.kind == "f":
             self._constant_loss = float(np.var(self.y[rows]))
         else:
             shares = np.bincount(self.y[rows]) / len(rows)
             self._constant_loss = float(-shares @ np.log(shares))
 
+    def _best_constant_loss(self) -> float:
+        """For a loss of the workload's own: what one output for every row reaches."""
+        targets, loss = self._judged[1], self.trainer.built.model.loss
+        output, optimizer = tf.Variable(tf.reduce_mean(targets, axis=0)), keras.optimizers.Adam(0.02)
+        for _ in range(200):
+            with tf.GradientTape() as tape:
+                mean = tf.reduce_mean(loss(targets, output[None]))
+            optimizer.apply([tape.gradient(mean, output)], [output])
+        return float(mean)
+
     def observe(self, settings: Settings, seed: int, steps: int = STEPS) -> Observation:
         """One burst with the product's outcome, for the peers that need labels."""
+        steps += settings.warmup_steps
         burst = Burst(number=0, phase=Phase.SEARCH, settings=settings, seed=seed, steps=steps, mode=self.workload.mode)
         reply = self.runner.run(burst)
         raise_failure(reply)
@@ -40,12 +53,16 @@ class Lab:
 
     def loss_share(self, settings: Settings, seed: int, steps: int = STEPS) -> float:
         """Train with the compiled loop, and return the final loss over a constant output's (infinite for NaN)."""
-        trainer, mode = self.trainer, self.workload.mode
+        trainer, mode, steps = self.trainer, self.workload.mode, steps + settings.warmup_steps
         trainer.start(settings, seed, steps)
         runs = trainer.built.source.runs(settings.batch_size, steps, seed, pad=mode == "xla")
         if not np.isfinite(trainer.loop.train(runs, mode=mode, clipped=settings.clip is not None)).all():
             return math.inf
         return self._share(self._final_loss())
+
+    def share_of(self, model: keras.Model) -> float:
+        """The same for another model."""
+        return self._share(self._loss_of(model))
 
     def _share(self, loss: Any) -> float:
         return float(loss) / self._constant_loss if math.isfinite(loss) else math.inf

@@ -51,7 +51,7 @@ def rnn() -> Workload:
     return _classifier(inputs, layers.SimpleRNN(24)(inputs), keras.optimizers.SGD(0.01)), (x.reshape(-1, 7, 28), y)
 
 
-def transformer() -> Workload:
+def transformer(optimizer: Any = None) -> Workload:
     """One post-norm block over an image's quarters, with a linear warm-up and a cosine decay."""
     x, y = fashion()
     inputs = keras.Input((4, 49))
@@ -59,7 +59,7 @@ def transformer() -> Workload:
     tokens = layers.LayerNormalization()(tokens + layers.MultiHeadAttention(2, 8)(tokens, tokens))
     tokens = layers.LayerNormalization()(tokens + layers.Dense(16)(layers.Dense(32, activation="relu")(tokens)))
     schedule = keras.optimizers.schedules.CosineDecay(0.0, 4000, warmup_target=1e-3, warmup_steps=50)
-    model = _classifier(inputs, layers.GlobalAveragePooling1D()(tokens), keras.optimizers.Adam(schedule))
+    model = _classifier(inputs, layers.GlobalAveragePooling1D()(tokens), optimizer or keras.optimizers.Adam(schedule))
     return model, (x.reshape(-1, 2, 7, 2, 7).transpose(0, 1, 3, 2, 4).reshape(-1, 4, 49), y)
 
 

@@ -42,7 +42,8 @@ class Reference:
 
 def load(workload: Workload, runs: slice = slice(None)) -> list[Reference]:
     stored = json.loads((FOLDER / f"{workload.name}.json").read_text())["slices"]
-    return [_summarize(Settings(learning_rate=1.0, **entry["slice"]), entry["runs"][runs]) for entry in stored]
+    anywhere = Settings(learning_rate=1.0, batch_size=1)
+    return [_summarize(anywhere.changed(entry["slice"]), entry["runs"][runs]) for entry in stored]
 
 
 def own_error(workload: Workload) -> float:
@@ -82,11 +83,13 @@ class Scan:
 def make(lab: "Lab") -> None:
     space, seeds = lab.workload.space, itertools.count(10**6)
     slices = []
-    for index, point in enumerate(qmc.LatinHypercube(2, optimization="random-cd", rng=12345).random(SLICES)):
+    for index, point in enumerate(
+        qmc.LatinHypercube(2 + space.extras, optimization="random-cd", rng=12345).random(SLICES)
+    ):
         settings = space.at([0.5, (index % 3 + 0.5) / 3, *point])
         scan = Scan(lab, settings, seeds)
         scan.all_rates()
-        named = {name: getattr(settings, name) for name in ("batch_size", "init_scale", "clip")}
+        named = {name: settings.get(name) for name in space.slice_names}
         slices.append({"slice": named, "runs": scan.runs})
     FOLDER.mkdir(exist_ok=True)
     stored = {

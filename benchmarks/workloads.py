@@ -19,6 +19,7 @@ class Workload:
     rates: tuple[float, float]
     mode: Mode = "xla"
     held_out: bool = False  # never used to choose a constant or a design
+    extras: tuple[tuple[str, Axis], ...] = ()
 
     @property
     def space(self) -> Space:
@@ -27,10 +28,10 @@ class Workload:
             batch_size=Axis.of(8, 32, 128),
             init_scale=Axis.between(0.25, 4.0),
             clip=Axis.between(0.1, 10.0, off=True),
-        )
+        ).changed(dict(self.extras))
 
     def job(self, **config: Any) -> Job:
-        return load_job(self.target, {"space": vars(self.space), "jit": self.mode, "steps": STEPS} | config)
+        return load_job(self.target, {"space": self.space.axes, "jit": self.mode, "steps": STEPS} | config)
 
 
 WORKLOADS = {
@@ -43,3 +44,10 @@ WORKLOADS = {
         Workload("transformer", f"{MODELS}:transformer", (1e-5, 1e2), held_out=True),
     )
 }
+
+# The same models with six settings free.
+WARMUPS = ("warmup_steps", Axis.of(0, 12, 50, 200))
+SIX_SETTINGS = (
+    Workload("diabetes-six", "diabetes", (1e-5, 1e2), extras=(WARMUPS, ("optimizer.momentum", Axis.between(0, 0.95)))),
+    Workload("digits-six", "digits", (1e-5, 1e2), extras=(WARMUPS, ("optimizer.beta_2", Axis.between(0.9, 0.9999)))),
+)

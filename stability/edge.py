@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
+from numpy.polynomial.chebyshev import chebvander
 from scipy.special import ndtr
 
 from stability import weak_spots
@@ -97,6 +98,8 @@ class Basis:
         # Order 1 is a straight line, and the higher ones are cosines, which stay tame at the ends of a range.
         waves = np.cos(np.pi * positions[:, :, None] * np.arange(MAX_ORDER + 1))
         waves[:, :, 1] = centred
+        # An extra setting acts most steeply at an end, as at momentum 0, where cosines are flat. So it has polynomials.
+        waves[:, USUAL:] = chebvander(np.clip(centred[:, USUAL:], -1, 1), MAX_ORDER)
         smooth = waves[:, np.arange(len(self.spans)), terms[:, :-1].astype(int)].prod(axis=2)
         off = np.array([s.clip is None for s in settings])[:, None]
         return np.hstack([np.ones((len(settings), 1)), centred * self.spans / 2, smooth * (off | (terms[:, -1] == 0))])

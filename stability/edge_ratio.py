@@ -29,11 +29,16 @@ class NotComparable(ValueError):
 
 @dataclass(frozen=True, kw_only=True)
 class Ratio:
-    """B's edge over A's, with its 90% interval."""
+    """One edge over another, with its 90% interval."""
 
     ratio: float
     low: float
     high: float
+
+    @classmethod
+    def of(cls, log_ratios: Floats) -> "Ratio":
+        low, ratio, high = map(math.exp, np.quantile(log_ratios, [(1 - BAND) / 2, 0.5, (1 + BAND) / 2]))
+        return Ratio(ratio=ratio, low=low, high=high)
 
     @property
     def direction(self) -> Finding:
@@ -42,7 +47,7 @@ class Ratio:
 
 @dataclass(frozen=True, kw_only=True)
 class EdgeRatio(Ratio):
-    """The mean ratio over `slices`. The edges are those at `settings` in A and at `settings_b` in B."""
+    """B's edge over A's, in the mean over `slices`. The edges are those at `settings` in A and at `settings_b` in B."""
 
     settings: Settings
     settings_b: Settings  # the same, but for extra settings that the sweeps did not both vary
@@ -117,9 +122,7 @@ def _shared(name: str, one: Axis, other: Axis, preferred: Sequence[float | None]
 
 def _ratio(in_a: Floats, in_b: Floats) -> Ratio:
     """The two fits are independent, so every draw of one is set against every draw of the other."""
-    logs = np.quantile(np.subtract.outer(in_b, in_a), [(1 - BAND) / 2, 0.5, (1 + BAND) / 2])
-    low, ratio, high = map(math.exp, logs)
-    return Ratio(ratio=ratio, low=low, high=high)
+    return Ratio.of(np.subtract.outer(in_b, in_a))
 
 
 def _why_no_edge(boundary: Boundary) -> str:

@@ -36,8 +36,9 @@ INFERENCE_FACTOR = 3.0
 # Loss scaling starts at 2**15 and halves on each skipped step. No finite gradient needs it this low.
 SPENT_LOSS_SCALE = 2.0**-15
 # A warm-up can settle a model so well that a blow-up starts from rounding errors, and is still small when the burst
-# ends. No sound run's loss or gradient norm grows this many times over its last quarter, at nearly every step.
-REGROWTH_FACTOR, REGROWTH_SHARE, MIN_REGROWTH_STEPS = 100.0, 0.9, 8
+# ends. No sound run's loss or gradient norm grows this many times over the last half, at nearly every step, while
+# its loss gains less than this share.
+REGROWTH_FACTOR, REGROWTH_SHARE, MIN_REGROWTH_STEPS, NO_GAIN = 30.0, 0.9, 8, 1e-3
 # The end of a run is its last tenth; with no fixed examples to measure on, the last quarter, for less noise.
 TAIL_SHARE = 0.1
 BLIND_TAIL_SHARE = 0.25
@@ -159,7 +160,7 @@ def label(trace: Trace) -> Outcome:
     ending = float(np.median(_tail(trace.judged_losses, TAIL_SHARE)))
     if ending < -RUNAWAY_FACTOR * max(abs(trace.start_loss), 1.0):
         return Outcome.EXPLODED
-    if trace.warmup_steps and (_regrows(trace.judged_losses) or _regrows(trace.gradient_norms[trace.warmup_steps :])):
+    if trace.warmup_steps and _regrows(trace):
         return Outcome.EXPLODED
     if trace.probe is not None:
         return _label_probed(trace, trace.probe)
@@ -188,11 +189,12 @@ def _tail(losses: Floats, share: float) -> Floats:
     return losses[-math.ceil(len(losses) * share) :]
 
 
-def _regrows(values: Floats) -> bool:
-    tail = _tail(values, BLIND_TAIL_SHARE)
-    if len(tail) < MIN_REGROWTH_STEPS or not 0 < REGROWTH_FACTOR * tail[0] < tail[-1]:
+def _regrows(trace: Trace) -> bool:
+    losses = _tail(trace.judged_losses, 0.5)
+    if len(losses) < MIN_REGROWTH_STEPS or gain(losses[-1], losses[0]) > NO_GAIN:
         return False
-    return bool(np.mean(np.diff(tail) > 0) >= REGROWTH_SHARE)
+    curves = (curve for curve in (losses, trace.gradient_norms[-len(losses) :]) if len(curve))
+    return any(0 < REGROWTH_FACTOR * c[0] < c[-1] and np.mean(np.diff(c) > 0) >= REGROWTH_SHARE for c in curves)
 
 
 def _still_falling(losses: Floats) -> bool:

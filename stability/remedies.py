@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from stability.boundary import Boundary
 from stability.ceiling import no_safer
+from stability.edge_ratio import Ratio
 from stability.recommendation import HEADROOM, Confirmation
 from stability.settings import BATCH_SIZE, CLIP, INIT_SCALE, WARMUP, Settings
 from stability.space import Axis
@@ -21,7 +22,7 @@ class Remedy:
     settings: Settings
     confirmation: Confirmation | None = None  # long runs of these very settings, which all got through
     loss: float | None = None  # the best in a long run, on held-out data where there is any
-    edge_gain: float | None = None  # the factor by which it raises the edge
+    edge_gain: Ratio | None = None  # the factor by which it raises the edge
 
     @property
     def value(self) -> float | None:
@@ -65,6 +66,8 @@ def least_change(
     return max(limits, key=limits.__getitem__, default=None)
 
 
-def edge_gain(boundary: Boundary, own: Settings, changed: Settings) -> float | None:
-    before, after = boundary.edge(own), boundary.edge(changed)
-    return after.rate / before.rate if before and after else None
+def edge_gain(boundary: Boundary, own: Settings, changed: Settings) -> Ratio | None:
+    if not (boundary.edge(own) and boundary.edge(changed)):
+        return None
+    before, after = (boundary.part_for(one).posterior.log_edges([one]) for one in (own, changed))
+    return Ratio.of(after - before)

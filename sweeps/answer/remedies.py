@@ -1,6 +1,7 @@
 """A sweep's remedies in words, and as values for programs."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from stability.diagnosis import counted
@@ -23,7 +24,7 @@ def remedy_values(result: Answer, *, risk: float, pinned: Pins) -> dict[str, Any
                 "value": remedy.value,
                 "confirmed": remedy.confirmed,
                 "loss": remedy.loss,
-                "edge_gain": remedy.edge_gain,
+                "edge_gain": asdict(remedy.edge_gain) if remedy.edge_gain else None,
                 "paste": _paste(result, remedy),
             }
             for remedy in remedies
@@ -69,7 +70,9 @@ def _described(remedy: Remedy) -> str:
         proof = f"confirmed by {counted(runs.runs, 'run')} of {runs.steps:,} steps"
     else:
         proof = "safe for a burst, and not confirmed by long runs"
-    gain = f" The edge lies {remedy.edge_gain:,.1f} times as high." if remedy.edge_gain else ""
+    gain = ""
+    if found := remedy.edge_gain:
+        gain = f" The edge lies {found.ratio:,.1f} times as high (90% interval {found.low:,.1f} to {found.high:,.1f})."
     return f"{remedy.setting} {show(remedy.value)}: {loss}{proof}.{gain}"
 
 
