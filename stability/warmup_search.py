@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stability.boundary import Boundary
+import numpy as np
+
+from stability.boundary import DEFAULT_RISK, Boundary
 from stability.observation import Observation
 from stability.outcome import Outcome
 from stability.proposal import Proposer
@@ -18,6 +20,9 @@ PROBES = 2
 CLIMB = 3.0
 # One length gets this many bursts, in rounds whose rates do not depend on the number of workers.
 BURSTS, ROUND = 24, 4
+# While the user's rate is probably safe and not yet surely, up to this many more run, in rounds of so many, between
+# that rate and this many times it.
+SETTLING_BURSTS, SETTLING_ROUND, SETTLING_REACH = 24, 8, 2.0
 
 
 def space_of(swept: Space, own: Settings, lengths: Sequence[int]) -> Space:
@@ -30,12 +35,20 @@ def next_settings(swept: Space, settings: Settings, tried: Sequence[Observation]
     if len(tried) < PROBES:
         return [settings] * (PROBES - len(tried))
     survived = [one for one in tried if one.outcome in (Outcome.STABLE, Outcome.SLOW)]
-    if not survived or len(tried) >= BURSTS:
+    if not survived or len(tried) >= BURSTS + SETTLING_BURSTS:
         return []
+    if len(tried) >= BURSTS:
+        verdict = Boundary.fit(space_of(swept, settings, [settings.warmup_steps]), tried, seed=seed).check(settings)
+        if verdict.safe or (verdict.risk or 0.0) > DEFAULT_RISK:
+            return []
+        higher = np.minimum(
+            settings.learning_rate * np.geomspace(1, SETTLING_REACH, SETTLING_ROUND), swept.learning_rate.high
+        )
+        return [replace(settings, learning_rate=float(f"{rate:.6g}")) for rate in higher]
     rates, top = swept.learning_rate, max(one.settings.learning_rate for one in tried)
     if len(survived) == len(tried) and top < rates.high:
-        higher = (min(float(f"{top * CLIMB**power:.4g}"), rates.high) for power in (1, 2))
-        return [replace(settings, learning_rate=rate) for rate in higher]
+        climbing = (min(float(f"{top * CLIMB**power:.4g}"), rates.high) for power in (1, 2))
+        return [replace(settings, learning_rate=rate) for rate in climbing]
     # Rates far below the user's would say nothing about theirs.
     near = Axis.between(max(settings.learning_rate / CLIMB, rates.low), rates.high)
     proposer = Proposer(replace(space_of(swept, settings, [settings.warmup_steps]), learning_rate=near), seed=seed)

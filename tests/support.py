@@ -1,5 +1,6 @@
 """What many tests need: the command, a sweep without Ray, and one burst."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -79,3 +80,8 @@ def sweep_in_process(target, folder, **config):
         result = conduct(job.config, ledger, InProcessPool(Runner(job)))
         ledger.note(state="finished")
     return result
+
+
+def pool_in_process(job, folder):
+    """For the driver's `open_pool`."""
+    return contextlib.nullcontext(InProcessPool(Runner(job)))

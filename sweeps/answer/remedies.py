@@ -38,11 +38,11 @@ def describe_remedies(result: Answer, recommended: Settings | None, *, risk: flo
         return []
     remedies = _allowed(result, risk, pinned)
     lead = (
-        "Each of these one changes makes your settings safe." if len(remedies) > 1 else "One change makes yours safe."
+        "Each of these, by itself, makes your settings safe." if len(remedies) > 1 else "One change makes yours safe."
     )
     if any(remedy.loss is not None for remedy in remedies):
         order = ", the lowest first" * (len(remedies) > 1)
-        lead += f" Losses are the best {MEASURES[result.profile.held_out]} in one long run{order}."
+        lead += f" Beside each is its best {MEASURES[result.profile.held_out]} in one long run{order}."
     sections = [Section("Remedies", lead if remedies else "No one change was shown to make your settings safe.")]
     for number, remedy in enumerate(remedies, 1):
         text = _described(remedy) + " This is the recommendation." * (remedy.settings == recommended)
@@ -51,7 +51,10 @@ def describe_remedies(result: Answer, recommended: Settings | None, *, risk: flo
             sections.append(Section("", lines, code=True, lead=paste_lead(result)))
     others = list(_others(result, risk))
     for title, wanted in (("No help", True), ("Not tried", False)):
-        if sentences := [f"{name}: {why}." for name, tried, why in others if tried is wanted]:
+        by_reason: dict[str, list[str]] = {}
+        for name, _, why in (other for other in others if other[1] is wanted):
+            by_reason.setdefault(why, []).append(name)
+        if sentences := [f"{', '.join(names)}: {why}." for why, names in by_reason.items()]:
             sections.append(Section(title, " ".join(sentences)))
     return sections
 
@@ -99,7 +102,7 @@ def _others(result: Answer, risk: float) -> Iterator[tuple[str, bool, str]]:
 def _why_untried(result: Answer, name: str) -> str:
     profile = result.profile
     if name in profile.inert:
-        return "it has no effect on this workload"
+        return "no effect on this workload"
     if name != WARMUP.name or name in result.boundary.space.axes:
         return "`space` has no gentler value"
     if profile.own_loop and not profile.takes_warmup:

@@ -108,9 +108,8 @@ def check(
     assumed = [name for name in result.profile.unstated(result.boundary.space) if name not in settings]
     if as_json:
         more = {"edge_learning_rate": verdict.edge_learning_rate, "assumed": assumed} | source.values
-        judged = asdict(verdict.settings) | verdict.settings.named()
-        judged |= {"learning_rate": None} if "learning_rate" in assumed else {}
-        print_json(judged | asdict(verdict) | {"settings": judged} | more)
+        judged = verdict.settings.named() | ({"learning_rate": None} if "learning_rate" in assumed else {})
+        print_json(asdict(verdict.settings) | judged | asdict(verdict) | {"settings": judged} | more)
     else:
         sections = [Section("Answer", describe_verdict(verdict))]
         if edge := verdict.edge:

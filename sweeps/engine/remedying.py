@@ -50,7 +50,7 @@ def _search(config: Config, runs: Runs, ledger: Ledger, result: Result, settings
         return sorted(alike, key=lambda record: record.burst.number)
 
     def tick() -> Tick:
-        return Tick(stage=Phase.WARMUP, done=len(so_far()), total=warmup_search.BURSTS)
+        return Tick(stage=Phase.WARMUP, done=len(so_far()), total=max(len(so_far()), warmup_search.BURSTS))
 
     space = result.boundary.space
     while chosen := warmup_search.next_settings(space, settings, [r.observation for r in so_far()], seed=config.seed):

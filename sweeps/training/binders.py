@@ -161,13 +161,11 @@ class OptimizerArguments:
         self.variables = [one.variable for one in self.live.values()]
 
     def values(self, settings: Settings, steps: int) -> list[float]:
-        for name, one in self.live.items():
-            one.value = float(settings.optimizer.get(name, self.own[name]))
-        return [one.value for one in self.live.values()]
+        return [float(settings.optimizer.get(name, self.own[name])) for name in self.live]
 
-    def is_stale(self, settings: Settings) -> bool:
-        """Whether the optimizer's code took the plain number of an argument, and these settings have another."""
-        stale = [one.forget_other_than(settings.optimizer.get(name, self.own[name])) for name, one in self.live.items()]
+    def choose(self, settings: Settings) -> bool:
+        """Set the plain numbers, for an optimizer's code that needs them. Returns whether a trace holds others."""
+        stale = [one.choose(value) for one, value in zip(self.live.values(), self.values(settings, 0), strict=True)]
         return any(stale)
 
     @property

@@ -109,6 +109,7 @@ class ScriptTrainer(Rig):
 
 def _explain_in_place(rig: Rig, burst: Burst) -> Diagnosis:
     runs = rig.built.source.runs(burst.settings.batch_size, burst.steps, burst.seed, pad=False)
+    rig.choose_arguments(burst)
     rig.start(burst.settings, burst.seed, burst.steps)
     rig.clipper.densify, rig.clipper.xla = burst.settings.clip is not None, False
     return watched_run(rig.built, burst, {"x": rig.plain_loop.dataset(runs), "shuffle": False})

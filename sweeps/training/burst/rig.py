@@ -73,11 +73,10 @@ class Rig:
         self.loop = self.plain_loop if self.why_plain else self.compiled_loop
         vars(self).pop("one_call", None)
 
-    def _trace_for(self, burst: Burst) -> None:
+    def choose_arguments(self, burst: Burst) -> None:
         """Drop the traced steps if they hold another value of one of the optimizer's arguments."""
-        if self.binders.arguments.is_stale(burst.settings):
+        if self.binders.arguments.choose(burst.settings):
             self._make_loops()
-        self.binders.arguments.values(burst.settings, burst.steps)
 
     def start(self, settings: Settings, seed: int, steps: int) -> list[tf.Tensor]:
         """Put the model at the start of a run, and return its first trainable weights."""
@@ -109,7 +108,7 @@ class Rig:
         self.built.source.seek(burst.settings.batch_size, position)
 
     def burst(self, burst: Burst) -> Trace:
-        self._trace_for(burst)
+        self.choose_arguments(burst)
         settings, seed, steps, mode = burst.settings, burst.seed, burst.steps, burst.mode
         runs = self.built.source.runs(settings.batch_size, steps, seed, pad=mode == "xla")
         if self.takes_one_call(mode) and not self._stop_rule:
@@ -120,7 +119,7 @@ class Rig:
 
     def through_fit(self, burst: Burst) -> Trace:
         """A run through Keras's own `fit`, on this same model."""
-        self._trace_for(burst)
+        self.choose_arguments(burst)
         runs = self.built.source.runs(burst.settings.batch_size, burst.steps, burst.seed, pad=False)
         record, trace = self._call_by_call(self.plain_loop, runs, burst)
         return self._completed(trace, record, burst)
@@ -128,7 +127,7 @@ class Rig:
     def compare(self, burst: Burst) -> tuple[Trace, tuple[float, ...]]:
         if self.held_out.kind is None:
             return self.burst(burst), ()
-        self._trace_for(burst)
+        self.choose_arguments(burst)
         settings, first, start = burst.settings, *self._begin(burst)
         record, losses = self.held_out.train(
             burst, partial(self.loop.train, mode=burst.mode, clipped=settings.clip is not None)

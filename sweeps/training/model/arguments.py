@@ -132,9 +132,9 @@ class Live(Formula):
         """Optimizers compare with 0 only to skip a term that would be 0, so the term is always kept."""
         return 1.0 if isinstance(other, int | float) and other == 0 else float(self)
 
-    def forget_other_than(self, value: float) -> bool:
-        """Whether a trace holds another number than this one. The caller then drops its traces."""
-        stale = bool(self._taken - {value})
+    def choose(self, value: float) -> bool:
+        """Set the plain number. Returns whether a trace holds another, and the caller must drop its traces."""
+        self.value, stale = value, bool(self._taken - {value})
         self._taken &= {value}
         return stale
 

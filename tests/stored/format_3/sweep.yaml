@@ -1,0 +1,6 @@
+workload: train.py:train
+bursts: 40
+steps: 60
+confirm_seeds: 2
+workers: 1
+mlflow: {children: 0}
