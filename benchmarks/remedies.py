@@ -1,4 +1,4 @@
-"""Warm-up and the optimizer's arguments against exact edges and brute force, the remedies in plain Keras, and `compare`."""
+"""Extra settings against exact edges and brute force, the remedies in plain Keras, and the verdicts of `compare`."""
 
 import itertools
 import math
@@ -24,6 +24,7 @@ from sweeps.engine.stages import conduct
 from sweeps.folder import Ledger, SweepFolder
 from sweeps.project.job import load_job
 from sweeps.project.recorded import record_job
+from sweeps.training.burst.plain_loop import untuned
 from sweeps.workers.pool import InProcessPool
 from sweeps.workers.runner import Runner
 
@@ -98,7 +99,7 @@ def long_failures(name: str, result: sweeps.Result, remedy: Remedy) -> int:
         exec("\n".join(keras_lines(result, settings)[:-1]), {"model": model, "x": x})  # all but its `fit`
         rows = tf.data.Dataset.range(len(y)).shuffle(len(y), seed=seed).batch(settings.batch_size).repeat()
         model.steps_per_execution = 100
-        batches = rows.map(lambda i: (tf.gather(x, i), tf.gather(y, i)))
+        batches = untuned(rows.map(lambda i: (tf.gather(x, i), tf.gather(y, i))))
         model.fit(batches, steps_per_epoch=steps, verbose=0, shuffle=False)
         return lab.share_of(model) > references.CUT_OFF
 

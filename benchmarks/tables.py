@@ -6,8 +6,20 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from benchmarks import accuracy, advice, bursts, commands, contest, drift, references, safety, splits, watching
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks import (
+    accuracy,
+    advice,
+    bursts,
+    commands,
+    contest,
+    drift,
+    references,
+    remedies,
+    safety,
+    splits,
+    watching,
+)
+from benchmarks.workloads import SIX_SETTINGS, WORKLOADS, Workload
 from stability import Settings
 from stability.settings import show
 from sweeps import examples
@@ -177,11 +189,57 @@ def recoveries(_: Sequence[Workload]) -> Iterator[str]:
     yield table(["example", "step", "cause", "rows", "recovery", "validation loss over a clean run's"], rows)
 
 
+def exact_edges(_: Sequence[Workload]) -> Iterator[str]:
+    rows = []
+    for name in remedies.EXACT:
+        seeds = [remedies.over_exact(name, seed) for seed in remedies.SEEDS]
+        for warmup in remedies.WARMUPS:
+            worst = (remedies.worst([found[momentum, warmup] for found in seeds]) for momentum in remedies.MOMENTA)
+            rows.append([name, warmup, *(f"{ratio:.3f}" for ratio in worst)])
+    yield table(["optimizer", "warm-up", *(f"momentum {momentum:g}" for momentum in remedies.MOMENTA)], rows)
+
+
+def six_settings(_: Sequence[Workload]) -> Iterator[str]:
+    yield from our_accuracy(SIX_SETTINGS)
+
+
+def proved_remedies(_: Sequence[Workload]) -> Iterator[str]:
+    rows, gains = [], []
+    for name, workload in remedies.UNSAFE.items():
+        result = remedies.unsafe_sweep(name)
+        for remedy in (remedy for remedy in result.remedies() if remedy.confirmed):
+            failed = f"{remedies.long_failures(name, result, remedy)} of {remedies.LONG_RUNS}"
+            own, change = show(result.present.learning_rate), f"{remedy.setting} {show(remedy.value)}"
+            rows.append([workload.name, own, change, f"{remedy.loss:.3g}", failed])
+            if remedy.setting == "warmup_steps" and (gain := remedy.edge_gain):
+                fitted, true = f"{gain.ratio:.3g} ({gain.low:.3g} to {gain.high:.3g})", remedies.true_gain(name, remedy)
+                gains.append([workload.name, remedy.value, fitted, f"{true:.3g}", f"{gain.ratio / true:.2f}"])
+    yield table(["workload", "own rate", "confirmed remedy", "held-out loss", "failed in plain Keras"], rows)
+    yield table(["workload", "warm-up", "fitted gain", "brute force", "ours over that"], gains)
+
+
+def verdicts(_: Sequence[Workload]) -> Iterator[str]:
+    rows = []
+    for name in ("diabetes", "digits"):
+        same, lower = (list(remedies.comparisons(name, lowered=lowered)) for lowered in (False, True))
+        false, caught = (
+            sum(one.verdict != "unclear" for one in same),
+            sum(one.verdict == "less_stable" for one in lower),
+        )
+        mean = accuracy.geometric_mean([one.ratio for one in lower])
+        rows.append([name, f"{false} of {len(same)}", f"{caught} of {len(lower)}", f"{mean:.2f}"])
+    yield table(["workload", "verdicts on the same model", "lower edge caught", "its mean ratio"], rows)
+
+
 PARTS = {
     "accuracy": our_accuracy,
     "peers": peer_accuracy,
     "safety": safe_rates,
     "advice": recommendations,
+    "exact": exact_edges,
+    "six": six_settings,
+    "remedies": proved_remedies,
+    "compare": verdicts,
     "drift": horizon_drift,
     "burst": burst_speed,
     "command": command_speed,

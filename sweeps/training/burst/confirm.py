@@ -16,8 +16,10 @@ from sweeps.tasks import Burst
 from sweeps.training.burst.close_look import first_groups, looked_at
 from sweeps.training.burst.loop import step_loss
 from sweeps.training.burst.observer import Observer
+from sweeps.training.burst.plain_loop import untuned
 from sweeps.training.burst.probe import Yardstick
 from sweeps.training.compat import keras, raw
+from sweeps.training.data.arrays import ArraySource
 from sweeps.training.model.built import Built
 from sweeps.training.model.clipping import NOTHING_MEASURED
 
@@ -73,6 +75,8 @@ def fit_and_trace(built: Built, burst: Burst, yardstick: Yardstick | None) -> Tr
         traces.append(looked_at(trace, yardstick, end=end, start=lambda _: before) if looks_closely else trace)
 
     data = built.source.fit_arguments(batch_size, burst.steps, burst.seed)
+    if isinstance(built.source, ArraySource) and isinstance(data["x"], tf.data.Dataset):
+        data["x"] = untuned(data["x"])
     # An epoch's end may cut an execution short, so only a run that is one epoch has longer ones.
     one_epoch = data.get("steps_per_epoch") == burst.steps and not model.run_eagerly
     model.steps_per_execution = math.gcd(burst.steps, MAX_EXECUTION_STEPS) if one_epoch else 1

@@ -24,6 +24,16 @@ EXECUTION_STEPS = 20
 MAX_RUNS = 32
 
 
+def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """One of our own datasets, which have nothing to tune.
+
+    The thread that tunes one sleeps ever longer, up to a minute, and freeing the iterator waits for it to wake.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
 class PlainLoop:
     """Trains a model on runs of batches, as `Loop` does."""
 
@@ -90,4 +100,5 @@ class PlainLoop:
                     yield tuple(array[run.rows[index, : run.sizes[index]]] for array in chunk)
 
         flat = tf.data.Dataset.from_generator(each_batch, output_signature=tuple(batches.leaves(self._spec)))
-        return flat.map(tf.autograph.experimental.do_not_convert(lambda *parts: batches.packed(parts, like=self._spec)))
+        pack = tf.autograph.experimental.do_not_convert(lambda *parts: batches.packed(parts, like=self._spec))
+        return untuned(flat.map(pack).prefetch(1))
