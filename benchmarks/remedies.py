@@ -88,7 +88,7 @@ def true_gain(name: str, remedy: Remedy) -> float:
 
 
 def long_failures(name: str, result: sweeps.Result, remedy: Remedy) -> int:
-    """Of fresh models that get the remedy's lines to paste, those that `fit` leaves no better than a constant output."""
+    """Of fresh models that get the remedy's lines to paste, those that end no better than a constant output."""
     lab, settings = lab_of(UNSAFE[name]), remedy.settings
     steps = LONG_STEPS + settings.warmup_steps
 

@@ -173,6 +173,8 @@ def slices_to_try(space: Space, own: Settings, pinned: Mapping[str, float | None
     nearest, usual = space.nearest(own).changed(pinned), len(SLICE_NAMES)
     extras = dict(zip(space.slice_names[usual:], options[usual:], strict=True))
     slices = space.slices([*options[:usual], *([nearest.get(name)] for name in extras)])
+    unswept = {name: value for name, value in pinned.items() if name not in space.axes}
+    slices = [one.changed(unswept) for one in slices] if unswept else slices
     close = [one for one in slices if len(set(one.differences(nearest)) - {"learning_rate"}) <= 1]
     varied = (one.changed({name: value}) for name, values in extras.items() for value in values for one in close)
     return list(dict.fromkeys([*slices, *varied]))

@@ -103,7 +103,7 @@ class LearningRate:
     def _ramp_before_updates(self, optimizer: Any) -> None:
         """The warm-up assigns the rate and is no schedule, which would refuse a `train_step` that assigns it too."""
         rate, start = self.variables[0], steps_made(optimizer)
-        full, length, reached = (tf.Variable(0.0, dtype=tf.float64) for _ in range(3))
+        full, length, reached = (tf.Variable(value, dtype=tf.float64) for value in (0.0, 0.0, 1.0))
         self.variables += [full, length, reached]
 
         def ramp(gradients: list[Any]) -> list[Any]:

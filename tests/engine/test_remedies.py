@@ -67,6 +67,11 @@ def test_a_warm_up_that_was_tried_in_one_slice_says_nothing_of_others(result):
     for other in ({"batch_size": 8}, {"warmup_steps": 20}, {"optimizer.momentum": 0.5}):
         verdict = result.check(**{"warmup_steps": 40} | other)
         assert not verdict.safe and not verdict.measured
+        assert result.recommend(**{"warmup_steps": 40} | other) is None
+    values = recommendation_values(
+        result, result.recommend(optimizer={"momentum": 0.5}), pinned={"optimizer.momentum": 0.5}
+    )
+    assert "optimizer.momentum 0.5 is outside what was swept (only your own)" in values["reason"]
     assert result.check(warmup_steps=40, optimizer={"momentum": 0}).safe
     with pytest.raises(sweeps.InputError, match=r"no numeric argument `beta_2`.* It has optimizer\.momentum"):
         result.check(optimizer={"beta_2": 0.9})
