@@ -25,6 +25,8 @@ PROPOSAL_INFLATION = 1.15
 NARROWEST = 6.0
 # Past this many bursts, the last round has fewer shapes in proportion.
 FULL_EFFORT_BURSTS = 200
+# And so past this many weights, which only a space with extra settings has.
+FULL_EFFORT_WEIGHTS = 50
 # No smooth surface follows every slice, and no label is exact. So some doubt, in logs of the rate, stays in every
 # edge however many bursts there are: a fixed part, and a share of the terms in which settings interact. Without it,
 # 90% intervals held only four in five brute-force edges.
@@ -65,9 +67,11 @@ class EdgeFitter:
         """The posterior given observations, none of which may be an error."""
         problem = Problem(self._prior, observations)
         # Many bursts make each shape dear, and the posterior so narrow that few are needed.
-        final = 2 * max(
-            int(effort.final_shapes * min(FULL_EFFORT_BURSTS / len(observations), 1) / 2), effort.shapes // 2
+        basis = self._prior.basis
+        share = min(FULL_EFFORT_BURSTS / len(observations), 1) * min(
+            FULL_EFFORT_WEIGHTS / (basis.trends + len(basis.terms)), 1
         )
+        final = 2 * max(int(effort.final_shapes * share / 2), effort.shapes // 2)
         for count in [effort.shapes] * effort.rounds + [final]:
             half = self._random.standard_normal((count // 2, len(self._prior.mean)))
             noise = np.vstack([half, -half])

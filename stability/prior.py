@@ -32,6 +32,10 @@ BATCH_POWER, BATCH_POWER_SD = 0.25, 0.25
 CLIP_FADE, UNCLIPPED_FACTOR = 1.5, 2.0
 # A bend is turned into weights on this many values of each setting, to about this error.
 GRID_VALUES, GRID_ERROR = 11, 0.03
+# With extra settings a whole grid would be too large, and this many random points stand for it.
+GRID_POINTS = 768
+# A warm-up spares those first steps too. One of this length halves the init's bend.
+INIT_BEND_STEPS = 12
 # Each extra setting adds a curvature and a slope of the width to a shape, with the same priors as the others have.
 CURVATURE_SD, WIDTH_SLOPE_SD = 0.6, 0.7
 
@@ -62,14 +66,15 @@ class Prior:
         self.mean = np.append(MEAN, np.zeros(2 * space.extras))
         self.sd = np.append(SD, np.repeat([CURVATURE_SD, WIDTH_SLOPE_SD], space.extras))
         self.normal = np.delete(np.arange(len(self.mean)), WEAK_SPOT)
-        # The bends are the same at every value of the extra settings, so they leave those settings' weights alone.
-        shares, axes = np.linspace(0, 1, GRID_VALUES), space.slice_axes
-        values = [dict.fromkeys(map(axis.at, shares)) for axis in axes[:USUAL]]
-        grid = space.slices([*values, *([axis.low] for axis in axes[USUAL:])])
-        self._positions = space.slice_positions(grid)[:, :USUAL]
-        bent = np.append(np.arange(basis.trends) <= USUAL, ~basis.terms[:, USUAL:-1].any(axis=1))
+        if space.extras:
+            grid = [space.at(point) for point in np.random.default_rng(0).random((GRID_POINTS, len(space.names)))]
+        else:
+            shares = np.linspace(0, 1, GRID_VALUES)
+            grid = space.slices(dict.fromkeys(map(axis.at, shares)) for axis in space.slice_axes)
+        self._positions, self._extras = np.hsplit(space.slice_positions(grid), [USUAL])
+        self._cold = 1 / (1 + np.array([settings.warmup_steps for settings in grid]) / INIT_BEND_STEPS)
         self._off = np.array([settings.clip is None for settings in grid])
-        design, ridge = basis(grid) * bent, np.diag(np.square(GRID_ERROR / self.sizes(self.mean[None])[0]))
+        design, ridge = basis(grid), np.diag(np.square(GRID_ERROR / self.sizes(self.mean[None])[0]))
         self._to_weights = np.linalg.solve(design.T @ design + ridge, design.T).T
 
     def sizes(self, shapes: Floats) -> Floats:
@@ -97,11 +102,12 @@ class Prior:
         batch, init, _ = ((self._positions - 0.5) * self.basis.spans[:USUAL]).T
         past = (shapes[:, [CLIP_BEND]] - self._positions[:, 2]) * self.basis.spans[2] - BATCH_POWER * batch
         bend, shift = np.exp(shapes[:, [CLIP_SLOPE]]) * ~self._off * _hinge(past, CLIP_SOFTNESS)
-        return [bend, shift * BEND_SD, shift * BATCH_POWER_SD * batch, shift * BEND_SD * init]
+        others = [init, *(2 * self._extras - 1).T]
+        return [bend, shift * BEND_SD, shift * BATCH_POWER_SD * batch, *(shift * BEND_SD * one for one in others)]
 
     def _init_bend(self, shapes: Floats) -> list[Floats]:
         past = (self._positions[:, 1] - shapes[:, [INIT_BEND]]) * self.basis.spans[1]
-        bend, shift = np.exp(shapes[:, [INIT_SLOPE]]) * _hinge(past, INIT_SOFTNESS)
+        bend, shift = np.exp(shapes[:, [INIT_SLOPE]]) * _hinge(past, INIT_SOFTNESS) * self._cold
         loose = np.exp((self._positions[:, 2] - self._positions[:, 2].max()) * self.basis.spans[2] / CLIP_FADE)
         return [bend * loose, bend * self._off * UNCLIPPED_FACTOR, shift * self._off * BEND_SD]
 

@@ -111,6 +111,8 @@ class Rig:
         self.choose_arguments(burst)
         settings, seed, steps, mode = burst.settings, burst.seed, burst.steps, burst.mode
         runs = self.built.source.runs(settings.batch_size, steps, seed, pad=mode == "xla")
+        if mode == "xla" and self.built.source.resident and (warmups := self.config.space.warmup_steps):
+            runs = iter([_padded(next(runs), self.config.steps + int(warmups.high))])
         if self.takes_one_call(mode) and not self._stop_rule:
             record, trace = self.one_call.train(next(runs), settings=settings, seed=seed, steps=steps)
         else:
@@ -183,6 +185,12 @@ class Rig:
             return None
         weights = self.built.model.trainable_weights
         return path_of(weights[int(leaders[-1])]) if self.clipper.gradients == len(weights) else None
+
+
+def _padded(run: Run, steps: int) -> Run:
+    """The run with room for so many steps, so that XLA compiles once for every length of warm-up."""
+    more = (0, max(steps - len(run.sizes), 0))
+    return replace(run, rows=np.pad(run.rows, (more, (0, 0))), sizes=np.pad(run.sizes, more, mode="edge"))
 
 
 def _why_plain(model: keras.Model, config: Config) -> str:
