@@ -5,22 +5,32 @@ result.recommend()
 result.check(learning_rate=0.01)
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from sweeps.api import apply, load, resume, run
 from sweeps.errors import IncurableError, InputError, SweepError
-from sweeps.report.result import Result
 
 if TYPE_CHECKING:
+    from sweeps.api import apply, load, resume, run
+    from sweeps.report.result import Result
     from sweeps.watching.callback import Watch as Watch
 
 # `Watch` is left out, since `from sweeps import *` would then import Keras.
 __all__ = ["IncurableError", "InputError", "Result", "SweepError", "apply", "load", "resume", "run"]
 
+# These are imported on first use, so that the command is ready for Ctrl-C before NumPy and SciPy load.
+_MODULES = {
+    **dict.fromkeys(("apply", "load", "resume", "run"), "sweeps.api"),
+    "Result": "sweeps.report.result",
+    "Watch": "sweeps.watching.callback",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name != "Watch":
+    if name not in _MODULES:
         raise AttributeError(f"module 'sweeps' has no attribute {name!r}")
-    from sweeps.watching.callback import Watch
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
-    return Watch
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

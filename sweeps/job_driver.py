@@ -11,6 +11,7 @@ from pathlib import Path
 from sweeps.answer.summary import summary
 from sweeps.cluster import Cluster, RayPool
 from sweeps.cluster.ray_jobs import SUBMITTED_URI
+from sweeps.cluster.settings import restore_home
 from sweeps.engine import driver
 from sweeps.errors import Interrupted, SweepError
 from sweeps.folder import SweepFolder
@@ -51,6 +52,7 @@ def _drive(folder: SweepFolder, cluster: Cluster) -> None:
 
 
 def main(backend: str, name: str) -> int:
+    restore_home()
     scrub_output()
     logging.basicConfig(format="Warning: %(message)s")
     try:

@@ -1,56 +1,38 @@
-"""The `stability` command. Each module's `app` holds the commands of one topic."""
+"""The `stability` command. Each module's `app` holds the commands of one topic, and `commands` joins them."""
 
 import itertools
-import logging
+import os
+import signal
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-from typer.core import TyperGroup
+from sweeps.errors import SweepError
 
-from sweeps.cli import answers, diagnosing, jobs, reviewing, running, watching
-from sweeps.cli.output import fail
-from sweeps.errors import Interrupted, ScriptInterrupted, SweepError
-from sweeps.system.environment import collect_rarely
+if TYPE_CHECKING:
+    from sweeps.cli.commands import app as app
 
-
-class _Commands(TyperGroup):
-    def invoke(self, ctx: Any) -> Any:
-        try:
-            return super().invoke(ctx)
-        except Interrupted as stop:  # Typer would end without a word
-            raise SweepError(str(stop)) from stop
-
-
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(f"Warning: {record.getMessage()}", file=sys.stderr)  # a progress bar redirects it, to print above itself
-
-
-app = typer.Typer(
-    name="stability",
-    cls=_Commands,
-    help="Find where your model's training blows up, and which settings are safe.",
-    epilog="Try it: stability sweep digits\n\nYour model: stability sweep train.py",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
-for topic in (running, answers, diagnosing, watching, jobs, reviewing):
-    app.add_typer(topic.app)
+STOPPED_EARLY = "Stopped before anything had started."
 
 
 def main() -> None:
-    collect_rarely()
-    logging.getLogger("sweeps").addHandler(_Warnings(logging.WARNING))
     as_json = "--json" in itertools.takewhile("--".__ne__, sys.argv)
-    try:
-        app(prog_name="stability")
-    except ScriptInterrupted as stop:
-        raise stop.__cause__ or KeyboardInterrupt from None
-    except SweepError as error:
-        fail(error, as_json=as_json)
-    except Exception as error:
-        # Python's own status for a crash is 1, which here would mean "the answer is no".
-        sys.excepthook(type(error), error, error.__traceback__)
-        fail(SweepError(f"{type(error).__name__}: {error}"), as_json=as_json)
+
+    def stop(*_: object) -> None:
+        os.write(2, f"Error: {STOPPED_EARLY}\n".encode())
+        os.write(1, f'{{"error": "{STOPPED_EARLY}"}}\n'.encode() * as_json)
+        os._exit(SweepError.exit_status)
+
+    # A library that is being imported may turn a KeyboardInterrupt into another error, so none is raised until then.
+    if (usual := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, stop)
+    from sweeps.cli import commands
+
+    commands.run(as_json=as_json, on_start=lambda: signal.signal(signal.SIGINT, usual))
+
+
+def __getattr__(name: str) -> Any:
+    if name != "app":
+        raise AttributeError(f"module 'sweeps.cli' has no attribute {name!r}")
+    from sweeps.cli.commands import app
+
+    return app

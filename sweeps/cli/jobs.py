@@ -52,7 +52,7 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would be submitted.")] = False,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit with sbatch.", rich_help_panel="Slurm")] = False,
     nodes: Annotated[int | None, _for_slurm("N", "Default: 1.", min=1)] = None,
-    cpus_per_node: Annotated[int | None, _for_slurm("N", "Default: Slurm's, often one.", min=1)] = None,
+    cpus_per_node: Annotated[int | None, _for_slurm("N", "Default: 4 for each GPU, else Slurm's.", min=1)] = None,
     gpus_per_node: Annotated[int | None, _for_slurm("N", "Default: none.", min=0)] = None,
     time_limit: Annotated[str | None, _for_slurm("H:MM:SS", "Slurm's limit. Default: the partition's.")] = None,
     partition: Annotated[str | None, _for_slurm("NAME", "Default: Slurm's.")] = None,
@@ -158,5 +158,6 @@ def _print_status(found: "Status", *, as_json: bool) -> None:
         typer.echo(found.error or f"See: stability logs {name}")
     elif found.state is State.INTERRUPTED:
         again = f"submit --resume{' --slurm' * (job.backend == 'slurm')}" if job else "resume"
-        where = f" --address {shlex.quote(job.address)}" if job and job.address else ""
+        flag = " --sbatch=--clusters=" if job and job.backend == "slurm" else " --address "
+        where = flag + shlex.quote(job.address) if job and job.address else ""
         typer.echo(f"Go on with: stability {again} {name}{where}")

@@ -10,6 +10,8 @@ from sweeps.tasks import Reply, Task
 
 # A waiting call returns empty after this long, so that none outlives its caller by much.
 WAIT_SECONDS = 2.0
+# Output waits while so many messages do, which keeps them far smaller than Ray's object store.
+MAX_BACKLOG = 64
 
 T = TypeVar("T")
 
@@ -17,14 +19,21 @@ T = TypeVar("T")
 class Broker:
     """Leases, for callers that wait."""
 
-    def __init__(self) -> None:
-        self._leases = Leases()
+    def __init__(self, timeout_seconds: float) -> None:
+        self._leases = Leases(timeout_seconds)
         self._changed = asyncio.Condition()
 
-    async def tell(self, event: Callable[..., None], *arguments: Any) -> None:
+    async def tell(self, event: Callable[..., T], *arguments: Any) -> T:
         """Call a method of Leases."""
         async with self._changed:
-            event(self._leases, *arguments)
+            self._changed.notify_all()
+            return event(self._leases, *arguments)
+
+    async def print(self, worker: str, lines: bytes) -> None:
+        """Take a worker's output, no faster than the log does."""
+        async with self._changed:
+            await self._changed.wait_for(lambda: len(self._leases.outbox) < MAX_BACKLOG)
+            self._leases.hear(worker, lines)
             self._changed.notify_all()
 
     async def exchange(self, worker: str, replies: list[Reply], most: int) -> list[Task]:
@@ -37,6 +46,8 @@ class Broker:
 
         def take() -> list[Message]:
             ready, self._leases.outbox = self._leases.outbox, []
+            if ready:
+                self._changed.notify_all()
             return ready
 
         return await self._wait_for(take)

@@ -25,18 +25,18 @@ class Slots:
     count: int
     kind: str  # "CPU" or "GPU"
     share: float  # how much of it each one reserves
-    threads: int
+    threads: int | None  # None until there is a node for them
 
 
 def slots_for(nodes: Sequence[Node], config: Config, *, private: bool) -> Slots:
     """One worker for each GPU, or `workers_per_gpu`; without any GPU, one for each core.
 
-    Only a `private` cluster's cores are shared by more workers than it has. Elsewhere the others wait for nodes.
+    Only a `private` cluster's cores and cards are shared by more workers than that. Elsewhere the rest wait for nodes.
     """
-    if with_gpus := [node for node in nodes if node.gpus]:
+    if config.workers_per_gpu and (with_gpus := [node for node in nodes if node.gpus]):
         gpus = sum(node.gpus for node in with_gpus)
         count = config.workers or gpus * config.workers_per_gpu
-        per_gpu = math.ceil(count / gpus)
+        per_gpu = math.ceil(count / gpus) if private else config.workers_per_gpu
         threads = min(node.cores // (node.gpus * per_gpu) for node in with_gpus)
         return Slots(count=count, kind="GPU", share=_fitting(1 / per_gpu), threads=max(threads, 1))
     cores = [node.cores for node in nodes if node.cores] or [1]
@@ -46,6 +46,13 @@ def slots_for(nodes: Sequence[Node], config: Config, *, private: bool) -> Slots:
     threads = min(math.ceil(max(cores) / MAX_CPU_WORKERS), *cores)
     count = config.workers or sum(node // threads for node in cores)
     return Slots(count=count, kind="CPU", share=threads, threads=threads)
+
+
+def awaited_gpus(config: Config) -> Slots:
+    """The workers that wait for a first card. An autoscaler starts a GPU node only when something waits for one."""
+    per_gpu = config.workers_per_gpu
+    count = (config.workers or per_gpu) if per_gpu else 0
+    return Slots(count=count, kind="GPU", share=_fitting(1 / (per_gpu or 1)), threads=None)
 
 
 def _fitting(share: float) -> float:

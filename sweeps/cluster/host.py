@@ -1,22 +1,23 @@
 """The host process: start or join Ray, keep the Tune trials alive, and relay between the driver and the broker."""
 
+import contextlib
 import os
 import queue
-import shutil
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NoReturn
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from sweeps.cluster import settings
+from sweeps.cluster import lookout, settings
 from sweeps.cluster.broker import Broker
 from sweeps.cluster.leases import Leases
-from sweeps.cluster.messages import Capacity, Cluster, Fatal, Launch
+from sweeps.cluster.messages import Capacity, Cluster, Fatal, Launch, Printed
 from sweeps.system.credentials import scrub, scrub_output
 from sweeps.system.environment import collect_rarely
 from sweeps.system.processes import kill_session
@@ -51,23 +52,31 @@ def serve(channel: Connection, launch: Launch) -> None:
     in_background(listen)  # from the first moment, so that the driver's death is noticed while Ray starts
     _start_ray(launch, send)
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    broker: Any = ray.remote(Broker).options(num_cpus=0, scheduling_strategy=here, max_concurrency=10_000).remote()
+    actor = ray.remote(Broker).options(num_cpus=0, scheduling_strategy=here, max_concurrency=10_000)
+    broker: Any = actor.remote(launch.job.config.burst_timeout_seconds)
 
     def pass_tasks() -> None:
         while True:
             broker.tell.remote(Leases.put, submitted.get())
 
     def pass_messages() -> None:
+        speaker = ""
         while True:
             messages = ray.get(broker.messages.remote())
+            # Output goes first, since a reply may end the sweep, and this process with it.
+            for printed in (message for message in messages if isinstance(message, Printed)):
+                heading, speaker = f"\n--- worker {printed.worker}\n" * (printed.worker != speaker), printed.worker
+                with contextlib.suppress(OSError):  # the driver is the one to explain a full disk
+                    print(heading + printed.lines.decode(errors="replace"), end="", flush=True)
             if replies := [message for message in messages if isinstance(message, Reply)]:
                 send(replies)
             for message in messages:
-                if not isinstance(message, Reply):
+                if not isinstance(message, Reply | Printed):
                     send(message)
 
     in_background(pass_tasks)
     in_background(pass_messages)
+    in_background(lambda: lookout.keep_watch(broker))
     from sweeps.cluster import trials  # Tune is imported while the broker starts
 
     send(Capacity(workers=trials.current_slots(launch).count))
@@ -86,7 +95,7 @@ def _start_ray(launch: Launch, send: Callable[[object], None]) -> None:
     ray.init(
         address="local",
         num_cpus=0 if idle else None,
-        num_gpus=0 if idle or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else None,
+        num_gpus=0 if idle or settings.cards_are_hidden() else None,
         include_dashboard=False,
         object_store_memory=settings.OBJECT_STORE_BYTES,
         runtime_env=runtime_env,
@@ -132,12 +141,13 @@ def _then_end(action: Callable[[], None], launch: Launch, channel: Connection) -
         traceback.print_exc()
     finally:
         kill_session(os.getpid())
-        shutil.rmtree(launch.temp, ignore_errors=True)
+        settings.remove_temp(Path(launch.temp))
         os._exit(1)
 
 
 if __name__ == "__main__":
     collect_rarely()
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # workers may print any character
     scrub_output()
     driver = Connection(int(sys.argv[1]))
     os.set_inheritable(driver.fileno(), False)

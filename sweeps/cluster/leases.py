@@ -1,34 +1,51 @@
-"""Who holds which task, and what becomes of it when that worker dies. Plain bookkeeping, without Ray."""
+"""Who holds which task, and what becomes of it when that worker dies or hangs. Plain bookkeeping, without Ray."""
 
 import math
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from sweeps.cluster.messages import Capacity, Fatal, Notice
+from sweeps.cluster.messages import Capacity, Fatal, Notice, Place, Printed
+from sweeps.cluster.patience import MIN_SECONDS, Patience
+from sweeps.system.processes import Activity
 from sweeps.tasks import Failure, Reply, Task
+from sweeps.workers.pool import run_name
 
 # A task that has taken this many workers down with it ends as an error.
 MAX_ATTEMPTS = 3
 # If this many workers in a row die before they have loaded the workload, the next would too.
 MAX_FAILED_STARTS = 4
+# An overdue burst runs on at most this many workers at once, so that one which always hangs leaves the others free.
+MAX_HOLDERS = 2
+# A worker that waits uses about 1% of a core for Ray's own threads. One that computes or compiles uses far more.
+BUSY_SHARE = 0.05
+# A worker that only waits may be reading slowly, so it gets this many times the patience, and as much again per retry.
+IDLE_FACTOR = 3
 
-Message = Reply | Capacity | Notice | Fatal
+Message = Reply | Capacity | Notice | Printed | Fatal
 
 
 @dataclass(kw_only=True)
 class _Worker:
-    node: str
-    gpu: bool
+    place: Place
+    since: float  # when it joined, or last asked for tasks
+    busy_at: float = -math.inf  # when it was last seen to compute
+    seen: tuple[float, float] | None = None  # when it was last looked at, and its CPU seconds then
+    printed: int = 0  # the bytes of its output that have come
     loaded: bool = False
-    lease: list[Task] = field(default_factory=list)
+    overdue: bool = False
+    lease: list[Task] = field(default_factory=list)  # what it holds that no worker has answered
+    running: Task | None = None  # the first of its lease, even after another worker has answered it
 
 
 class Leases:
-    """Every task is answered exactly once: by a worker, or with an error after MAX_ATTEMPTS."""
+    """Every task is answered exactly once: by the first worker to finish it, or with an error after MAX_ATTEMPTS."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout_seconds: float = math.inf, clock: Callable[[], float] = time.monotonic) -> None:
         self.outbox: list[Message] = []
+        self._clock, self._patience = clock, Patience()
+        self._silent_seconds = min(MIN_SECONDS, timeout_seconds)  # a frozen worker's own watchdog is frozen too
         self._waiting: deque[Task] = deque()
         self._workers: dict[str, _Worker] = {}
         self._lost_on: dict[Task, list[str]] = {}
@@ -47,11 +64,11 @@ class Leases:
         self.outbox.append(Capacity(workers=workers))
         self.judge_load_failure()
 
-    def join(self, worker: str, node: str, gpu: bool) -> None:
+    def join(self, worker: str, place: Place) -> None:
         """A worker begins to load the workload."""
         if worker in self._workers:
             self.lose(worker, "")
-        self._workers[worker] = _Worker(node=node, gpu=gpu)
+        self._workers[worker] = _Worker(place=place, since=self._clock())
 
     def ready(self, worker: str, warning: str | None) -> None:
         self._workers[worker].loaded = True
@@ -70,27 +87,30 @@ class Leases:
     def take(self, worker: str, replies: Sequence[Reply]) -> None:
         """Take replies to part of a worker's lease. A worker that was given up for dead holds none."""
         if state := self._workers.get(worker):
-            self.outbox += [reply for reply in replies if reply.task in state.lease]
-            answered = {reply.task for reply in replies}
-            state.lease = [task for task in state.lease if task not in answered]
+            for reply in replies:
+                if reply.task in state.lease:
+                    self._settle(reply)
+                    state.running = next(iter(state.lease), None)
 
     def answer(self, worker: str, replies: Sequence[Reply]) -> None:
         """End a worker's lease with these replies. Its other tasks wait again."""
         self.take(worker, replies)
         if state := self._workers.get(worker):
-            self._waiting.extendleft(reversed(state.lease))
-            state.lease = []
+            rest, state.lease, state.running, state.overdue = state.lease, [], None, False
+            state.since = self._clock()
+            for task in reversed(rest):
+                self._put_back(task)
 
     def lease(self, worker: str, most: int) -> list[Task]:
         """Up to `most` tasks, and no more than a fair share of those that wait."""
         state, working = self._workers.get(worker), self._working()
         if state is None or not any(state is other for other in working):
             return []
-        nodes = {other.node for other in working}
+        nodes = {other.place.node for other in working if not other.overdue}
         most = min(most, math.ceil(len(self._waiting) / (2 * len(working))))
         for task in self._waiting:
             lost_on = self._lost_on.get(task, [])
-            if state.node in lost_on and nodes - set(lost_on):
+            if state.place.node in lost_on and nodes - set(lost_on):
                 continue  # another node has not tried it yet
             if len(state.lease) >= most or (lost_on and state.lease):
                 break
@@ -99,7 +119,58 @@ class Leases:
                 break  # it runs alone, so that it cannot take others down again
         for task in state.lease:
             self._waiting.remove(task)
+        state.since, state.running = self._clock(), next(iter(state.lease), None)
         return list(state.lease)
+
+    def review(self) -> dict[str, Place]:
+        """Offer overdue bursts to other workers too, and return the workers that have long been silent."""
+        now = self._clock()
+        for state in self._workers.values():
+            if state.running and now - state.since > self._patience.seconds(state.running):
+                if state.lease and not state.overdue:
+                    others = " Another worker tries it too." * (len(self._working()) > 1)
+                    self.say(
+                        f"{run_name(state.lease[0]).capitalize()} has not returned from {state.place.name} after "
+                        f"{now - state.since:.0f} seconds, far longer than the others took.{others}"
+                    )
+                state.overdue = True
+        for task in dict.fromkeys(task for state in self._workers.values() for task in reversed(state.lease)):
+            holders = self._holders(task)
+            room = min(MAX_HOLDERS, MAX_ATTEMPTS - len(self._lost_on.get(task, [])))
+            if task not in self._waiting and len(holders) < room and all(one.overdue for one in holders):
+                self._waiting.appendleft(task)
+        return {
+            worker: state.place for worker, state in self._workers.items() if now - state.since > self._silent_seconds
+        }
+
+    def hangs(self, worker: str, place: Place, activity: Activity) -> bool:
+        """Whether a worker is to be ended: it is frozen, or long overdue without computing. The user is told."""
+        state, now = self._workers.get(worker), self._clock()
+        if state is None or state.place != place:
+            return False
+        if state.seen and activity.cpu_seconds - state.seen[1] > BUSY_SHARE * (now - state.seen[0]):
+            state.busy_at = now
+        state.seen = now, activity.cpu_seconds
+        if activity.frozen:
+            self.say(f"The worker {place.name} is frozen, so it is replaced, and its work runs again.")
+            return True
+        if (task := state.running) is None:
+            return False
+        idle = now - max(state.since, state.busy_at)
+        if hung := idle > IDLE_FACTOR * (1 + len(self._lost_on.get(task, []))) * self._patience.seconds(task):
+            self.say(f"{run_name(task).capitalize()} hangs, so its worker is replaced. sweep.log shows where.")
+        return hung
+
+    def hear(self, worker: str, lines: bytes) -> None:
+        """Take the next of a worker's output."""
+        if state := self._workers.get(worker):
+            state.printed += len(lines)
+        self.outbox.append(Printed(worker=state.place.name if state else worker, lines=lines))
+
+    def unread(self, worker: str) -> tuple[Place, int] | None:
+        """Where the output begins that a worker has not handed in."""
+        state = self._workers.get(worker)
+        return (state.place, state.printed) if state else None
 
     def lose(self, worker: str, cause: str) -> None:
         """A worker died: its tasks go to the others. `cause` is Ray's account."""
@@ -113,16 +184,32 @@ class Leases:
             return
         for task in reversed(state.lease):
             lost_on = self._lost_on.setdefault(task, [])
-            lost_on.append(state.node)
+            lost_on.append(state.place.node)
             if len(lost_on) < MAX_ATTEMPTS:
-                self._waiting.appendleft(task)
-            else:
-                self.outbox.append(Reply(task=task, failure=_given_up(cause)))
+                self._put_back(task)
+            elif not self._holders(task):
+                self._settle(Reply(task=task, failure=_given_up(cause)))
+
+    def _holders(self, task: Task) -> list[_Worker]:
+        return [state for state in self._workers.values() if task in state.lease]
+
+    def _put_back(self, task: Task) -> None:
+        if task not in self._waiting and not self._holders(task):
+            self._waiting.appendleft(task)
+
+    def _settle(self, reply: Reply) -> None:
+        """Pass a task's one answer on, and withdraw its copies."""
+        self.outbox.append(reply)
+        self._patience.learn(reply)
+        for state in self._holders(reply.task):
+            state.lease.remove(reply.task)
+        if reply.task in self._waiting:
+            self._waiting.remove(reply.task)
 
     def _working(self) -> list[_Worker]:
         """The workers that get tasks. Once a GPU has joined, a CPU would only hold the search up."""
         loaded = [state for state in self._workers.values() if state.loaded]
-        return [state for state in loaded if state.gpu] or loaded
+        return [state for state in loaded if state.place.gpu] or loaded
 
     def judge_load_failure(self, overdue: bool = False) -> None:
         """Warn if other workers could load the workload, and give up if none did and no more are to come."""
@@ -149,5 +236,5 @@ def _given_up(cause: str) -> Failure:
         return Failure(
             message=f"Its worker ran out of memory {MAX_ATTEMPTS} times.", traceback=cause, out_of_memory=True
         )
-    message = f"Its worker died, or hung past `burst_timeout_seconds`, {MAX_ATTEMPTS} times. See sweep.log."
+    message = f"Its worker died, hung or ran past `burst_timeout_seconds`, {MAX_ATTEMPTS} times. See sweep.log."
     return Failure(message=message, traceback=f"{message}\n{cause}".strip())

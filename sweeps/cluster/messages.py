@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from sweeps.project.job import Job
+from sweeps.system.processes import Identity
 from sweeps.tasks import Failure
 
 
@@ -41,6 +42,25 @@ class Notice:
     """Something that the user should hear, while the sweep goes on."""
 
     text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    """Where a worker runs."""
+
+    node: str  # Ray's id
+    name: str  # for people: its host, process and card
+    process: Identity
+    output: str  # the file on that node into which it prints
+    gpu: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Printed:
+    """Lines that a worker printed."""
+
+    worker: str
+    lines: bytes
 
 
 @dataclass(frozen=True)

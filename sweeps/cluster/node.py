@@ -37,7 +37,7 @@ def main(options: list[str]) -> int:
             "--min-worker-port": 0,
             "--max-worker-port": 0,
             **({"--num-cpus": os.environ["SLURM_CPUS_ON_NODE"]} if "SLURM_CPUS_ON_NODE" in os.environ else {}),
-            **({"--num-gpus": 0} if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else {}),
+            **({"--num-gpus": 0} if settings.cards_are_hidden() else {}),
         }
         given = {option.partition("=")[0] for option in options}
         options = [*(f"{name}={value}" for name, value in defaults.items() if name not in given), *options]

@@ -11,8 +11,10 @@ from pathlib import Path
 from sweeps.system.credentials import ray_token_file
 from sweeps.system.environment import NO_CALLS_HOME
 
-# The user's real home folder, which workers get back.
+# The user's real home folder, which workers and a job's driver get back.
 REAL_HOME = "STABILITY_HOME"
+# Without this file in its home folder, Ray asks three cloud metadata services where it is.
+CLUSTER_FILE = "ray_bootstrap_config.yaml"
 # Ray's sockets lie 60 characters below its temporary folder, and a socket's path may have 107 at most.
 MAX_TEMP_PATH = 20
 # The smallest store that Ray accepts; tasks and replies are too small to use it.
@@ -33,23 +35,45 @@ EVERYWHERE = NO_CALLS_HOME | {
 
 @contextlib.contextmanager
 def short_temp() -> Iterator[Path]:
-    """A private temporary folder whose path leaves room for Ray's sockets."""
-    usual = tempfile.gettempdir()
-    temp = Path(tempfile.mkdtemp(prefix="sw", dir=usual if len(usual) <= MAX_TEMP_PATH else "/tmp"))
+    """A private folder in $TMPDIR. Where that leaves no room for Ray's sockets, it is reached by a link in /tmp."""
+    temp = Path(tempfile.mkdtemp(prefix="sw"))
     try:
+        if len(os.fsencode(temp.parent)) > MAX_TEMP_PATH:
+            (link := Path("/tmp", temp.name)).symlink_to(temp)
+            temp = link
         yield temp
     finally:
-        shutil.rmtree(temp, ignore_errors=True)
+        remove_temp(temp)
+
+
+def remove_temp(temp: Path) -> None:
+    shutil.rmtree(temp.resolve(), ignore_errors=True)
+    if temp.is_symlink():
+        temp.unlink(missing_ok=True)
 
 
 def quiet_home(temp: Path) -> dict[str, str]:
-    """A home folder for starting Ray. Without this file in it, Ray asks three cloud metadata services where it is."""
-    (temp / "ray_bootstrap_config.yaml").write_text("{}")
-    return {
-        "HOME": str(temp),
-        REAL_HOME: os.environ.get(REAL_HOME) or str(Path.home()),
-        "PYTHONUSERBASE": site.getuserbase(),  # packages installed with `--user` lie under the real home
-    }
+    """A home folder for starting Ray, with links to all that is in the real one, such as pip.conf and .netrc."""
+    real, home = Path(os.environ.get(REAL_HOME) or Path.home()), temp / "home"
+    home.mkdir()
+    (home / CLUSTER_FILE).write_text("{}")
+    with contextlib.suppress(OSError):  # a service's account may have no home
+        for entry in real.iterdir():
+            if entry.name != CLUSTER_FILE:
+                (home / entry.name).symlink_to(entry.absolute())
+    return {"HOME": str(home), REAL_HOME: str(real), "PYTHONUSERBASE": site.getuserbase()}
+
+
+def restore_home() -> None:
+    """Give a process that Ray started the real home folder, so that what it writes there stays."""
+    if REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ[REAL_HOME]
+
+
+def cards_are_hidden() -> bool:
+    """Slurm names a job's cards in this variable. Where it names none, those on the node are other people's."""
+    cards = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return cards in ("", "-1", "NoDevFiles") or (cards is None and "SLURM_JOB_ID" in os.environ)
 
 
 def users_token() -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Jobs on Slurm: the sbatch script, Slurm's commands, and Ray over the allocation."""
 
+import logging
 import os
 import re
 import shlex
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,12 +23,23 @@ from sweeps.system.environment import child_environment
 COMMAND_SECONDS = 120.0
 # The sweep starts without nodes that have not joined by then, and uses them when they do.
 NODES_SECONDS = 120.0
+# Slurm's own default is one core for the whole node. A card's worker also feeds it, and Ray and the driver need some.
+CORES_PER_GPU = 4
+# A folder on one of these is seen by other nodes, even if it lies in $TMPDIR.
+SHARED_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "fuse.glusterfs")
+# sbatch's options that ask for cards, and those that settle the cores.
+_GPU_OPTION = re.compile(r"--gpus(-per-\w+)?=(?!0$)|--gres=(.*,)?gpu")
+_CORE_OPTION = re.compile(r"--cpus-per-|--mincpus|--exclusive")
+# These would start several drivers, keep `submit` waiting, or split the log.
+_UNFIT_VARIABLES = ("SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_ERROR")
 _STATES = {
     State.QUEUED: "PENDING CONFIGURING REQUEUED REQUEUE_HOLD REQUEUE_FED RESV_DEL_HOLD SUSPENDED",
     State.RUNNING: "RUNNING COMPLETING RESIZING SIGNALING STAGE_OUT",
     State.FINISHED: "COMPLETED",
     State.INTERRUPTED: "CANCELLED TIMEOUT PREEMPTED NODE_FAIL DEADLINE",
 }
+
+_log = logging.getLogger(__name__)
 
 
 class SlurmDownError(SweepError):
@@ -46,6 +58,9 @@ class Allocation:
     options: tuple[str, ...] = ()
 
     def directives(self) -> list[str]:
+        return [_directive(option) for option in self.arguments()]
+
+    def arguments(self) -> list[str]:
         named = {
             "--nodes": self.nodes,
             "--cpus-per-task": self.cpus_per_node,
@@ -54,7 +69,24 @@ class Allocation:
             "--partition": self.partition,
         }
         given = [*(f"{name}={value}" for name, value in named.items() if value is not None), *self.options]
-        return [_directive(option) for option in given]
+        needs_cores = any(map(_GPU_OPTION.match, given)) and not any(map(_CORE_OPTION.match, given))
+        if needs_cores and "SBATCH_CPUS_PER_GPU" not in os.environ:
+            given.insert(0, f"--cpus-per-gpu={CORES_PER_GPU}")
+        return given
+
+    def environment(self) -> dict[str, str]:
+        """The submitter's, without the variables that would add to what was asked for, or break the job."""
+        given, unfit = self.arguments(), set(_UNFIT_VARIABLES)
+        if self.gpus_per_node is not None or any(map(_GPU_OPTION.match, given)):
+            unfit |= {name for name in os.environ if name.startswith(("SBATCH_GPUS", "SBATCH_GRES"))}
+        if any(option.startswith("--cpus-per-task") for option in given):
+            unfit.add("SBATCH_CPUS_PER_GPU")
+        kept = {name: value for name, value in os.environ.items() if name not in unfit}
+        if ignored := sorted(unfit & set(os.environ)):
+            _log.warning("The job ignores %s. To pass such an option, use --sbatch.", ", ".join(ignored))
+        if defaults := sorted(f"{name}={value}" for name, value in kept.items() if name.startswith("SBATCH_")):
+            _log.warning("Where the job's script does not say otherwise, sbatch also obeys %s.", ", ".join(defaults))
+        return kept
 
 
 def _directive(option: str) -> str:
@@ -68,25 +100,32 @@ def _directive(option: str) -> str:
     return name + equals + (value if re.fullmatch(r"[\w@%+=:,./-]*", value) else f'"{value}"')
 
 
-def script(name: str, folder: SweepFolder, allocation: Allocation) -> str:
-    """The job's script. It holds no secret: the job makes its own Ray token, and has the submitter's environment."""
-    # Slurm reads these characters as patterns, even in the working directory's path, so bash must open the log.
-    patterned = bool(set(str(folder)) & set("%\\"))
-    directives = [
+def _options(name: str, folder: SweepFolder, allocation: Allocation) -> list[str]:
+    return [
         f"--job-name=stability-{slug(name)}",
-        f"--output={os.devnull if patterned else SweepFolder.job_log.name}",
+        f"--output={os.devnull if _is_patterned(folder) else SweepFolder.job_log.name}",
         "--open-mode=append",
         "--requeue",
         "--no-kill",
+        "--export=ALL",
         "--ntasks-per-node=1",
-        *allocation.directives(),
+        *allocation.arguments(),
     ]
+
+
+def _is_patterned(folder: SweepFolder) -> bool:
+    """Slurm reads these characters as patterns, even in the working directory's path, so bash must open the log."""
+    return bool(set(str(folder)) & set("%\\"))
+
+
+def script(name: str, folder: SweepFolder, allocation: Allocation) -> str:
+    """The job's script. It holds no secret: the job makes its own Ray token, and has the submitter's environment."""
     path = child_environment()["PYTHONPATH"]
     lines = [
         "#!/bin/bash",
-        *(f"#SBATCH {directive}" for directive in directives),
+        *(f"#SBATCH {_directive(option)}" for option in _options(name, folder, allocation)),
         "",
-        *([f"exec >>{quoted(str(folder.job_log))} 2>&1"] if patterned else []),
+        *([f"exec >>{quoted(str(folder.job_log))} 2>&1"] if _is_patterned(folder) else []),
         "# Starts Ray over the allocation and carries the sweep on from its ledger, also after a requeue.",
         f"cd {quoted(str(Path.cwd()))} || exit 3",
         "export PYTHONSAFEPATH=1" + (f" PYTHONPATH={quoted(path)}" if path else ""),
@@ -103,16 +142,17 @@ def quoted(text: str) -> str:
     return "$'" + "".join(chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
 
 
-def refuse_local_folder(folder: SweepFolder) -> None:
+def refuse_local_folder(folder: SweepFolder, allocation: Allocation | None = None) -> None:
     """Raise if a job on another node could not see this folder, or would leave its results there."""
     place = folder.path.resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if place.is_relative_to(m.mountpoint)]
-    in_memory = bool(mounts) and max(mounts, key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs")
+    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
     temporary = any(place.is_relative_to(Path(root).resolve()) for root in ("/tmp", "/var/tmp", tempfile.gettempdir()))
-    if not (in_memory or temporary) or not shutil.which("sinfo"):
+    if kind in SHARED_FILE_SYSTEMS or not (kind in ("tmpfs", "ramfs") or temporary) or not shutil.which("sinfo"):
         return
     here = {"localhost", socket.gethostname().partition(".")[0]}
-    hosts = {host.partition(".")[0] for host in _run("sinfo", "--noheader", "--Node", "--format=%n").split()}
+    clusters = [option for option in (allocation.options if allocation else ()) if option.startswith("--clusters=")]
+    hosts = {host.partition(".")[0] for host in _ask("sinfo", *clusters, "--noheader", "--Node", "--format=%n")}
     if others := sorted(hosts - here):
         raise InputError(
             f"The job's results would be lost with its node: {folder} is in this machine's temporary storage, which "
@@ -120,15 +160,19 @@ def refuse_local_folder(folder: SweepFolder) -> None:
         )
 
 
-def submit(text: str, folder: SweepFolder) -> str:
-    write_whole(folder.job_script, text)
-    return _run("sbatch", "--parsable", folder.job_script.name, cwd=folder.path).strip().partition(";")[0]
+def submit(name: str, folder: SweepFolder, allocation: Allocation) -> tuple[str, str | None]:
+    """The job's id, and its cluster if that is not the usual one."""
+    write_whole(folder.job_script, script(name, folder, allocation))
+    # SBATCH_* variables override a script's directives, and only the command line overrides them.
+    command = ("sbatch", "--parsable", *_options(name, folder, allocation), folder.job_script.name)
+    job_id, _, cluster = _run(*command, cwd=folder.path, env=allocation.environment()).strip().partition(";")
+    return job_id, cluster or None
 
 
-def state(job_id: str) -> State | None:
+def state(job_id: str, cluster: str | None = None) -> State | None:
     """None once Slurm has forgotten the job, which it does minutes after its end."""
     try:
-        word = _run("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T").strip()
+        word = "".join(_ask("squeue", *_at(cluster), "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T"))
     except SweepError as error:
         if "Invalid job id" not in str(error):
             raise
@@ -136,8 +180,12 @@ def state(job_id: str) -> State | None:
     return next((ours for ours, theirs in _STATES.items() if word in theirs.split()), State.FAILED) if word else None
 
 
-def stop(job_id: str) -> None:
-    _run("scancel", job_id)
+def stop(job_id: str, cluster: str | None = None) -> None:
+    _ask("scancel", *_at(cluster), job_id)
+
+
+def _at(cluster: str | None) -> list[str]:
+    return [f"--clusters={cluster}"] if cluster else []
 
 
 def start_nodes(head: str, *, joined: Callable[[], int]) -> None:
@@ -147,7 +195,9 @@ def start_nodes(head: str, *, joined: Callable[[], int]) -> None:
     step = ["srun", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", *cpus, "--export=ALL"]
     patient = ["--overlap", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"]  # one node's death ends no other
     node = [sys.executable, "-m", "sweeps.cluster.node", f"--address={head}"]
-    srun = subprocess.Popen([*step, *patient, *node], stdin=subprocess.DEVNULL)
+    # Slurm names each node's cards anew. In a job without any, the submitter's own value would name other people's.
+    env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    srun = subprocess.Popen([*step, *patient, *node], stdin=subprocess.DEVNULL, env=env)
     deadline = time.monotonic() + NODES_SECONDS
     while joined() < count and time.monotonic() < deadline:
         if srun.poll() is not None:
@@ -155,10 +205,18 @@ def start_nodes(head: str, *, joined: Callable[[], int]) -> None:
         time.sleep(0.25)
 
 
-def _run(*command: str, cwd: Path | None = None) -> str:
+def _ask(*command: str) -> list[str]:
+    """The lines of a command's answer. The user's own filters, such as SQUEUE_PARTITION, would hide our job."""
+    filters = (f"{command[0].upper()}_", *["SLURM_CLUSTERS"] * (command[0] != "sinfo"))
+    printed = _run(*command, env={name: value for name, value in os.environ.items() if not name.startswith(filters)})
+    # With --clusters, Slurm prints the cluster's name even under --noheader.
+    return [line.strip() for line in printed.splitlines() if line.strip() and not line.startswith("CLUSTER:")]
+
+
+def _run(*command: str, env: Mapping[str, str], cwd: Path | None = None) -> str:
     try:
         done = subprocess.run(
-            command, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=COMMAND_SECONDS
+            command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=COMMAND_SECONDS
         )
     except FileNotFoundError:
         raise InputError(f"There is no `{command[0]}` here. Run this on a login node of the Slurm cluster.") from None

@@ -10,8 +10,9 @@ from typing import Any
 import ray
 from ray import tune
 
-from sweeps.cluster.capacity import Node, Slots, slots_for
+from sweeps.cluster.capacity import Node, Slots, awaited_gpus, slots_for
 from sweeps.cluster.leases import Leases
+from sweeps.cluster.lookout import fetch_last_words
 from sweeps.cluster.messages import Cluster, Launch
 from sweeps.cluster.worker import work
 from sweeps.config.schema import MAX_WORKERS
@@ -42,10 +43,12 @@ class _Openings(tune.search.Searcher):
             before, self._slots, self._looked = self._slots, current_slots(self._launch), time.monotonic()
             if self._slots != before:
                 self._broker.tell.remote(Leases.expect, self._slots.count)
-        if list(self._kinds.values()).count(self._slots.kind) >= self._slots.count:
-            return None
-        self._kinds[trial_id] = self._slots.kind
-        return asdict(self._slots)
+        may_grow = self._slots.kind == "CPU" and self._launch.cluster in (Cluster.JOINED, Cluster.RAY_JOB)
+        for slots in [self._slots, *[awaited_gpus(self._launch.job.config)] * may_grow]:
+            if list(self._kinds.values()).count(slots.kind) < slots.count:
+                self._kinds[trial_id] = slots.kind
+                return asdict(slots)
+        return None
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         """Tune gives up on a trial that dies while it starts, so its place is open."""
@@ -71,6 +74,7 @@ class _Watch(tune.Callback):
             self._broker.tell.remote(Leases.say, "The sweep had to wait for workers: the cluster had no room for any.")
 
     def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        fetch_last_words(self._broker, trial.trial_id)
         # Waiting keeps this from overtaking the restarted worker's first call.
         ray.get(self._broker.tell.remote(Leases.lose, trial.trial_id, _cause(trial)))
 

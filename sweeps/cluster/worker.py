@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +17,13 @@ from typing import Any
 import ray
 
 from sweeps.cluster.leases import Leases
-from sweeps.cluster.messages import Launch
-from sweeps.cluster.settings import REAL_HOME
+from sweeps.cluster.messages import Launch, Place
+from sweeps.cluster.output import Output
+from sweeps.cluster.settings import restore_home
 from sweeps.project import bundle
 from sweeps.system.credentials import scrub
 from sweeps.system.environment import NODE_GPUS, use_threads
+from sweeps.system.processes import TRACEBACK_SIGNAL, Identity
 from sweeps.tasks import Burst, Explain, Failure, Phase, Reply, Task
 from sweeps.workers.runner import Runner, failure_of
 
@@ -44,25 +47,33 @@ def work(slot: dict[str, Any], *, launch: Launch, broker: Any) -> None:
     opening_seconds = max(OPENING_BURSTS * timeout, MIN_OPENING_SECONDS)
     if launch.sent_from:
         job = bundle.moved(job, Path(launch.sent_from), bundle.shipped_code(), same_machine=False)
-    ray.get(broker.tell.remote(Leases.join, trial, ray.get_runtime_context().get_node_id(), bool(gpus)))
+    name = f"{host}:{os.getpid()}" + (f":gpu{gpus[0]}" if gpus else "")
+    file, node = (
+        Path(tune.get_context().get_trial_dir(), f"{uuid.uuid4()}.log"),
+        ray.get_runtime_context().get_node_id(),
+    )
+    output = Output(file, lambda lines: ray.get(broker.print.remote(trial, lines)))
+    place = Place(node=node, name=name, process=Identity.own(), output=str(file), gpu=bool(gpus))
+    ray.get(broker.tell.remote(Leases.join, trial, place))
+    output.keep_sending()
     runner = Runner(job)
     try:
         with _watchdog(opening_seconds), _no_collection(), runner.trainer():
             warning = _unusable_gpu(host) if gpus else None
     except (Exception, SystemExit) as error:
+        output.send()
         ray.get(broker.tell.remote(Leases.retire, trial, host, _scrubbed(failure_of(error))))
         while True:  # it keeps its place, or Ray would put the next worker on this node too
             time.sleep(RETIRED_PATIENCE_SECONDS)
             broker.tell.remote(Leases.judge_load_failure, True)
     ray.get(broker.tell.remote(Leases.ready, trial, warning))
 
-    name = f"{host}:{os.getpid()}" + (f":gpu{gpus[0]}" if gpus else "")
-
     def run(task: Task) -> Reply:
         burst = task.burst if isinstance(task, Explain) else task
         seconds = timeout * burst.steps / job.config.steps if isinstance(burst, Burst) else 0.0
         with _watchdog(seconds if isinstance(task, Burst) else seconds + opening_seconds):
             reply = runner.run(task)
+        output.send()
         return replace(reply, worker=name, threads=threads, failure=reply.failure and _scrubbed(reply.failure))
 
     replies: list[Reply] = []
@@ -97,10 +108,10 @@ def run_lease(
     return replies
 
 
-def _prepare_process(threads: int) -> list[str]:
+def _prepare_process(threads: int | None) -> list[str]:
     """Make the settings that TensorFlow reads once, when it starts, and return this worker's cards."""
-    if REAL_HOME in os.environ:
-        os.environ["HOME"] = os.environ[REAL_HOME]
+    restore_home()
+    faulthandler.register(TRACEBACK_SIGNAL, file=2)
     gpus: list[str] = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
     if not gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # Ray leaves it unset, which shows every card

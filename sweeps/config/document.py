@@ -20,6 +20,8 @@ MAX_BYTES = 64 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 5_000
 
+_INDENT_OR_TAB = re.compile(r"^([ \t]+)(?=[^\s#])|\t", re.MULTILINE)
+
 Location = tuple[str | int, ...]
 
 
@@ -46,13 +48,27 @@ class Document:
         return next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), None)
 
 
+class _Loader(yaml.BaseLoader):
+    """Takes a tab for a space wherever it does not indent, as YAML says. Within a value it stays a tab.
+
+    PyYAML's C loader does most of that, but refuses JSON's escapes for characters past U+FFFF.
+    """
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._spaced = _INDENT_OR_TAB.sub(lambda found: found[1] or " ", text) + "\0"
+
+    def peek(self, index: int = 0) -> str:
+        return self._spaced[self.index + index]
+
+
 def read_document(path: Path) -> Document:
     text = _read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
         _check_depth(text, path)
-        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        root = yaml.compose(text, Loader=_Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
@@ -88,7 +104,7 @@ def _too_deep(path: Path) -> InputError:
 
 def _check_depth(text: str, path: Path) -> None:
     depth = 0
-    for event in yaml.parse(text, Loader=yaml.BaseLoader):
+    for event in yaml.parse(text, Loader=_Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise _too_deep(path)

@@ -45,8 +45,8 @@ class Clock:
     def has(self, seconds: float) -> bool:
         return time.monotonic() + seconds <= self._deadline
 
-    def notes(self, done: int, total: int) -> list[str]:
-        """What the budget cut short, given how many of the bursts are done."""
+    def notes(self, done: int, total: int, unreturned: str = "") -> list[str]:
+        """What the budget cut short, given how many of the bursts are done, and the sentence on those still out."""
         stages: dict[str, str] = {
             Phase.DRIFT: "the runs that measure the drift",
             Phase.COMPARE: "the comparison of settings",
@@ -56,7 +56,8 @@ class Clock:
             if done >= total
             else f"after {done} of {total} bursts"
         )
-        return [f"The time budget ended the sweep {when}. `stability resume` runs the rest."] * self.out_of_time
+        sentences = (f"The time budget ended the sweep {when}.", unreturned, "`stability resume` runs the rest.")
+        return [" ".join(filter(None, sentences))] * self.out_of_time
 
     def too_short(self) -> SweepError:
         return SweepError(

@@ -14,7 +14,7 @@ from sweeps.engine.runs import Runs
 from sweeps.folder import Ledger
 from sweeps.report.result import Result
 from sweeps.tasks import Tick
-from sweeps.workers.pool import Pool
+from sweeps.workers.pool import Pool, TrackedPool
 
 
 def conduct(
@@ -23,7 +23,7 @@ def conduct(
     """Check, search, fit, confirm, answer and publish, as far as the time budget allows."""
     from sweeps.engine.search import search  # Optuna is imported while the workers start.
 
-    clock = clock or Clock(config)
+    clock, pool = clock or Clock(config), TrackedPool(pool)
     runs, space = Runs(config, ledger, pool, clock), ledger.facts.space
     # The fits' matrices are small: more threads would only take cores from the workers.
     with threadpool_limits(1, user_api="blas"):
@@ -46,6 +46,7 @@ def conduct(
             result = long_runs.try_out(config, runs, ledger, result)
             drift.run_longer(config, runs, ledger, result)
 
-        result = answering.conclude(config, runs, ledger, result, clock.notes(runs.swept, config.bursts))
+        notes = clock.notes(runs.swept, config.bursts, pool.unreturned())
+        result = answering.conclude(config, runs, ledger, result, notes)
     publish()
     return result

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 class Submission(ClusterJob):
-    """A sweep's latest job, as its cluster sees it."""
+    """A sweep's latest job, as its cluster sees it. Its address is a Ray dashboard's, or a Slurm cluster's name."""
 
     @classmethod
     def in_charge(cls, ledger: Ledger) -> "Submission | None":
@@ -42,12 +42,12 @@ class Submission(ClusterJob):
         """What the cluster says; None if it has forgotten the job."""
         from sweeps.cluster import slurm
 
-        return self.ray.state(self.id) if self.backend == "ray" else slurm.state(self.id)
+        return self.ray.state(self.id) if self.backend == "ray" else slurm.state(self.id, self.address)
 
     def stop(self) -> None:
         from sweeps.cluster import slurm
 
-        (self.ray.stop if self.backend == "ray" else slurm.stop)(self.id)
+        self.ray.stop(self.id) if self.backend == "ray" else slurm.stop(self.id, self.address)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -99,17 +99,18 @@ def describe_for_slurm(order: Order, allocation: slurm.Allocation) -> str:
     bundle.requirements(order.job)
     text = slurm.script(order.job.name, order.planned_folder, allocation)
     with contextlib.suppress(slurm.SlurmDownError):
-        slurm.refuse_local_folder(order.planned_folder)
+        slurm.refuse_local_folder(order.planned_folder, allocation)
+    allocation.environment()  # It warns of the variables that the script does not show.
     return text
 
 
 def to_slurm(order: Order, allocation: slurm.Allocation) -> tuple[Submission, SweepFolder]:
     allocation.directives()
-    slurm.refuse_local_folder(order.planned_folder)
+    slurm.refuse_local_folder(order.planned_folder, allocation)
     with _queued(order, bundle.gather(order.job, link_data=True)) as ledger:
         folder = ledger.folder
-        job_id = slurm.submit(slurm.script(order.job.name, folder, allocation), folder)
-        _note(ledger, submission := Submission(id=job_id, backend="slurm"))
+        job_id, cluster = slurm.submit(order.job.name, folder, allocation)
+        _note(ledger, submission := Submission(id=job_id, backend="slurm", address=cluster))
     return submission, folder
 
 

@@ -1,12 +1,58 @@
-"""End the processes that we started, and only those."""
+"""Look at and end the processes that we started, and only those."""
 
 import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import psutil
+
+# A worker prints its stacks on this signal. Programs ignore it by default, so no handler of the user's saves on it.
+TRACEBACK_SIGNAL = signal.SIGURG
+TRACEBACK_SECONDS = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """A process. Its start tells it from a later one with the same number."""
+
+    pid: int
+    started: float
+
+    @classmethod
+    def own(cls) -> "Identity":
+        return cls(pid=os.getpid(), started=psutil.Process().create_time())
+
+    def find(self) -> psutil.Process:
+        if (process := psutil.Process(self.pid)).create_time() != self.started:
+            raise psutil.NoSuchProcess(self.pid)
+        return process
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activity:
+    frozen: bool  # as by SIGSTOP
+    cpu_seconds: float  # so far, with those of its children
+
+
+def activity_of(identity: Identity) -> Activity | None:
+    """None if the process, or one of its children, has just ended."""
+    with contextlib.suppress(psutil.Error):
+        process = identity.find()
+        times = [one.cpu_times() for one in (process, *process.children(recursive=True))]
+        seconds = sum(one.user + one.system + one.children_user + one.children_system for one in times)
+        return Activity(frozen=process.status() == psutil.STATUS_STOPPED, cpu_seconds=seconds)
+    return None
+
+
+def end_with_traceback(identity: Identity) -> None:
+    with contextlib.suppress(psutil.Error):
+        (process := identity.find()).send_signal(TRACEBACK_SIGNAL)
+        time.sleep(TRACEBACK_SECONDS)
+        process.kill()
 
 
 def kill_session(session: int) -> None:

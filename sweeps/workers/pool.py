@@ -1,12 +1,14 @@
 """What a sweep needs from its workers, and the simplest workers: this process."""
 
 import contextlib
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Protocol
 
-from sweeps.tasks import Reply, Task
+from stability.diagnosis import counted
+from sweeps.tasks import Burst, Phase, Reply, Task
 from sweeps.workers.runner import Runner
 
 
@@ -20,6 +22,12 @@ class Pool(Protocol):
 
     def receive(self, timeout_seconds: float) -> list[Reply]:
         """The replies that are ready, waiting at most about this long for the first."""
+
+
+def run_name(task: Task) -> str:
+    """A task as the user knows it. Only some runs get a row in bursts.csv."""
+    numbered = (Phase.BRACKET, Phase.SEARCH, Phase.CONFIRM)
+    return f"burst {task.number}" if isinstance(task, Burst) and task.phase in numbered else "a long run"
 
 
 class InProcessPool:
@@ -36,6 +44,39 @@ class InProcessPool:
 
     def receive(self, timeout_seconds: float) -> list[Reply]:
         return [self._runner.run(self._waiting.popleft())] if self._waiting else []
+
+
+class TrackedPool:
+    """Knows which runs have not returned."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._sent: dict[Burst, float] = {}
+
+    @property
+    def workers(self) -> int:
+        return self._pool.workers
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        self._sent |= {task: time.monotonic() for task in tasks if isinstance(task, Burst)}
+        self._pool.submit(tasks)
+
+    def receive(self, timeout_seconds: float) -> list[Reply]:
+        replies = self._pool.receive(timeout_seconds)
+        for reply in replies:
+            if isinstance(reply.task, Burst):
+                self._sent.pop(reply.task, None)
+        return replies
+
+    def unreturned(self) -> str:
+        """A sentence on the runs that are still out; empty if there is none."""
+        if not self._sent:
+            return ""
+        first, sent = next(iter(self._sent.items()))
+        later = len(self._sent) - 1
+        others = f", nor had {counted(later, 'later run')}" * bool(later)
+        waited = f"{time.monotonic() - sent:.0f} seconds"
+        return f"{run_name(first).capitalize()} ({first.settings}) had not returned after {waited}{others}."
 
 
 class LazyPool(contextlib.ExitStack):

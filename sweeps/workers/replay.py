@@ -26,6 +26,15 @@ class Replay:
     trace: Trace | None
     exact: bool
 
+    @property
+    def comparison(self) -> str:
+        """How the two runs compare, in words."""
+        if self.exact:
+            return "Every step's loss is as recorded."
+        differ = f"The losses differ from the recorded burst's, which was {self.recorded.outcome}."
+        gpu = " It ran on a GPU, whose sums round differently in each run. Near the edge that can change the outcome."
+        return differ + gpu * (":gpu" in self.recorded.worker)
+
 
 def replay(folder: Location, number: int) -> Replay:
     with Ledger(folder) as ledger:

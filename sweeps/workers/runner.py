@@ -22,6 +22,7 @@ from sweeps.project.job import Job
 from sweeps.project.numeric_guards import reports_non_finite
 from sweeps.project.workload import Workload
 from sweeps.system.environment import lent_home
+from sweeps.system.memory import is_out_of_memory
 from sweeps.tasks import Burst, Diagnose, Explain, Failure, Inspect, Phase, Profile, Reply, StopRule, Task
 from sweeps.training import which_keras
 from sweeps.workers import own_loop
@@ -187,10 +188,9 @@ def _function_of(workload: Workload) -> Callable[..., Any]:
 
 def failure_of(error: BaseException) -> Failure:
     bad_input = isinstance(error, InputError)
-    kinds = {type(cause).__name__ for cause in (error, error.__cause__)}
     return Failure(
         message=str(error) if bad_input else f"{type(error).__name__}: {str(error).strip()}",
         traceback="".join(traceback.format_exception(error)),
         bad_input=bad_input,
-        out_of_memory=bool(kinds & {"MemoryError", "ResourceExhaustedError", "OutOfMemoryError"}),
+        out_of_memory=is_out_of_memory(error),
     )

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweeps.cluster.capacity import Node, Slots, slots_for
+from sweeps.cluster.capacity import Node, Slots, awaited_gpus, slots_for
 from sweeps.cluster.leases import MAX_ATTEMPTS, Leases
-from sweeps.cluster.messages import Fatal, Notice
+from sweeps.cluster.messages import Fatal, Notice, Place
 from sweeps.cluster.worker import run_lease
 from sweeps.config import Config
+from sweeps.system.processes import Identity
 from sweeps.tasks import Failure, Inspect, Reply
 
 TASKS = [Inspect(workers=number) for number in range(12)]
@@ -29,6 +30,8 @@ TASKS = [Inspect(workers=number) for number in range(12)]
         ([(8, 0), (16, 4), (8, 1)], {}, False, (5, "GPU", 1, 4)),
         ([(12, 2)], {"workers_per_gpu": 3}, True, (6, "GPU", 0.3333, 2)),
         ([(12, 2)], {"workers": 3}, True, (3, "GPU", 0.5, 3)),
+        ([(8, 1)], {"workers": 8}, False, (8, "GPU", 1, 8)),
+        ([(8, 1)], {"workers": 8, "workers_per_gpu": 2}, False, (8, "GPU", 0.5, 4)),
     ],
 )
 def test_the_workers_that_a_cluster_holds(nodes, config, private, expected):
@@ -36,8 +39,19 @@ def test_the_workers_that_a_cluster_holds(nodes, config, private, expected):
     assert found == Slots(**dict(zip(("count", "kind", "share", "threads"), expected, strict=True)))
 
 
+@pytest.mark.parametrize(
+    ("config", "count", "share"), [({}, 1, 1), ({"workers": 8}, 8, 1), ({"workers_per_gpu": 4}, 4, 0.25)]
+)
+def test_the_workers_that_wait_for_an_autoscalers_first_card(config, count, share):
+    assert awaited_gpus(Config(workload="w", **config)) == Slots(count=count, kind="GPU", share=share, threads=None)
+
+
+def place_of(worker, node="here", gpu=False):
+    return Place(node=node, name=worker, process=Identity(pid=0, started=0.0), output="", gpu=gpu)
+
+
 def started(leases, worker, node="here", gpu=False):
-    leases.join(worker, node, gpu)
+    leases.join(worker, place_of(worker, node, gpu))
     leases.ready(worker, None)
 
 
@@ -122,9 +136,9 @@ def test_a_worker_that_cannot_load_ends_the_sweep_only_if_none_can(other_loads, 
     leases = Leases()
     leases.expect(2)
     leases.outbox.clear()
-    leases.join("a", "first", False)
+    leases.join("a", place_of("a", "first"))
     leases.retire("a", "first", Failure(message="no data"))
     assert leases.outbox == []
-    leases.join("b", "second", False)
+    leases.join("b", place_of("b", "second"))
     leases.ready("b", None) if other_loads else leases.retire("b", "second", Failure(message="no data"))
     assert [type(message) for message in leases.outbox] == [kind]

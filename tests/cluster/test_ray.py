@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -11,6 +13,14 @@ from tests.cluster.nodes import RayCluster
 from tests.faults.project import Project, assert_budget_ran_once, everything_in, records_in, wait_until
 from tests.faults.servers import mlflow_client, runs_in
 from tests.support import strict_json
+
+# What the cluster tells its autoscaler that it lacks.
+DEMANDS = """
+import os, sys
+os.environ["RAY_AUTH_MODE"] = "token"
+from ray.autoscaler.v2.sdk import get_cluster_status
+print(get_cluster_status(sys.argv[1]).resource_demands)
+"""
 
 
 def wheel_of_the_model(folder):
@@ -104,6 +114,9 @@ def test_a_joined_sweep_survives_a_node_and_moves_to_gpus_that_join_later(tmp_pa
         project.reach(gpus_join, driver)
         assert [start["NODE_NAME"] != victim for start in project.starts(12)] == [False, True]
         assert {start["CUDA_VISIBLE_DEVICES"] for start in project.starts()} == {"-1"}
+
+        demands = subprocess.check_output([sys.executable, "-c", DEMANDS, cluster.address], env=project.environment)
+        assert b"{'GPU': 0.5}" in demands  # which is what makes an autoscaler start a GPU node
 
         loading = project.order("hold-import")
         cluster.start_node("cards", cpus=0, gpus=2)

@@ -73,7 +73,7 @@ def test_the_slurm_script_keeps_names_and_paths_as_text(project, monkeypatch, tm
 
     directives = [line.removeprefix("#SBATCH ") for line in script.splitlines() if line.startswith("#SBATCH")]
     assert directives[-3:] == ["--nodes=3", "--gpus-per-node=4", '--comment="it\'s $(id)"']
-    assert "--requeue" in directives
+    assert {"--cpus-per-gpu=4", "--requeue"} <= set(directives)
     ran = subprocess.check_output(["/bin/bash", "-c", script], cwd=tmp_path, env={"PATH": os.defpath})
     assert ran.decode().split("\0")[:-1] == [str(project.path), "-m", "sweeps.job_driver", "slurm", str(out)]
     assert not list(tmp_path.rglob("hacked"))
@@ -105,6 +105,41 @@ def test_submit_refuses_with_the_reason(project, monkeypatch, uri, arguments, me
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     with pytest.raises(InputError, match=message):
         submit("sweep.yaml", "--dry-run", *arguments)
+
+
+@pytest.mark.parametrize(
+    ("asked", "cores"),
+    [
+        ({}, []),
+        ({"gpus_per_node": 0}, []),
+        ({"options": ("--gres=gpu:a100:2",)}, ["--cpus-per-gpu=4"]),
+        ({"gpus_per_node": 2, "cpus_per_node": 3}, ["--cpus-per-task=3"]),
+        ({"gpus_per_node": 2, "options": ("--cpus-per-gpu=1",)}, ["--cpus-per-gpu=1"]),
+    ],
+)
+def test_cards_come_with_cores_unless_the_user_says_how_many(asked, cores):
+    assert [line for line in slurm.Allocation(**asked).directives() if "cpus" in line] == cores
+
+
+# `--clusters` needs Slurm's accounting database, so these stand in for the commands, as their manuals describe them.
+OTHER_CLUSTER = {
+    "sbatch": 'echo "7;far"',
+    "squeue": '[ "$1" = --clusters=far ] || exit 1; echo "CLUSTER: far"; '
+    '[ -e "$PATH/ended" ] && echo CANCELLED || echo PENDING',
+    "scancel": '[ "$*" = "--clusters=far 7" ] && : >"$PATH/ended"',
+}
+
+
+def test_a_job_on_another_slurm_cluster_is_followed_and_stopped_there(project, tmp_path):
+    for name, text in OTHER_CLUSTER.items():
+        write(tmp_path, name, text=f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    submit("sweep.yaml", "--slurm", "--sbatch=--clusters=far")
+    assert CliRunner().invoke(app, ["status", "7"]).stdout.startswith("queued")
+    stopped = CliRunner().invoke(app, ["stop", "7"]).stdout
+    assert (tmp_path / "ended").exists()
+    assert stopped.startswith("interrupted")
+    assert stopped.endswith(" --sbatch=--clusters=far\n")
 
 
 def test_a_cluster_that_is_not_there_is_named_at_once(project, monkeypatch):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from stability import Axis
 from sweeps import examples
 from sweeps.config import Config
+from sweeps.config.document import read_document
 from sweeps.errors import InputError
 from sweeps.project.job import load_job
 from tests.support import ROOT
@@ -55,6 +56,10 @@ SPELLINGS = [
     (" ", "\N{NO-BREAK SPACE}"),
     ("workload", "\N{BYTE ORDER MARK}workload"),
     ("workload", "---\nworkload"),
+    (": ", ":\t"),
+    (", ", ",\t"),
+    ("\n", "\t\n"),
+    ("\n", "\t# why\r\n\t\r\n\t# and why\r\n"),
 ]
 
 
@@ -89,6 +94,11 @@ def test_every_spelling_gives_the_clean_result(tmp_path, text):
     job = load(tmp_path, text)
     assert vars(job.config.space) == EXPECTED
     assert (job.config.jit, job.config.bursts, job.workload.source) == ("xla", 100, "sweeps.examples.digits")
+
+
+def test_a_tab_within_a_value_stays_and_one_after_a_dash_is_a_space(tmp_path):
+    (tmp_path / "sweep.yaml").write_text("args:\n-\t'a\tb'\t\n- c\td\n")
+    assert read_document(tmp_path / "sweep.yaml").values == {"args": ["a\tb", "c\td"]}
 
 
 def test_the_workload_lies_relative_to_the_config_whatever_its_path(tmp_path):

@@ -3,8 +3,11 @@
 It is copied into a project as `train.py`, beside a module that it imports and a file that it reads.
 """
 
+import ctypes
 import json
 import os
+import resource
+import signal
 import sys
 import time
 from pathlib import Path
@@ -31,7 +34,7 @@ if (CONTROL / f"unfit-{os.environ.get('NODE_NAME')}").exists():
 
 
 def _obey(settings, seed, steps):
-    names = ("NODE_NAME", "CUDA_VISIBLE_DEVICES", "TF_FORCE_GPU_ALLOW_GROWTH")
+    names = ("NODE_NAME", "CUDA_VISIBLE_DEVICES", "TF_FORCE_GPU_ALLOW_GROWTH", "SLURMD_NODENAME")
     seen = {"seed": seed, "pid": os.getpid(), "file": __file__} | {name: os.environ.get(name) for name in names}
     with (CONTROL / "started.jsonl").open("a") as log:
         log.write(json.dumps(seen) + "\n")
@@ -42,7 +45,12 @@ def _obey(settings, seed, steps):
         _wait_while("hold-confirm")
     if (CONTROL / f"crash-once-{seed}").exists():
         (CONTROL / f"crash-once-{seed}").unlink()
-        os._exit(1)
+        print("".join(f"chatter {line:0100}\n" for line in range(50_000)))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ctypes.string_at(0)
+    if (CONTROL / f"freeze-once-{seed}").exists():
+        (CONTROL / f"freeze-once-{seed}").unlink()
+        os.kill(os.getpid(), signal.SIGSTOP)
     if (CONTROL / f"crash-{seed}").exists():
         os._exit(1)
     if (CONTROL / f"hang-{seed}").exists():

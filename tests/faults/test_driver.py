@@ -2,12 +2,15 @@
 
 import resource
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
 import pytest
 
 from sweeps.folder import Ledger, SweepFolder
+from sweeps.jobs.status import status_of
 from sweeps.tasks import Phase
 from tests.faults.project import (
     MARK,
@@ -19,6 +22,27 @@ from tests.faults.project import (
     wait_until,
 )
 from tests.faults.servers import mlflow_client, runs_in
+from tests.support import command_environment, strict_json
+
+
+def assert_stopped_cleanly(project, said, bursts):
+    assert f"Stopped after {len(records_in(project.folder))} of {bursts} bursts" in said
+    assert f"stability resume {project.folder}" in said
+    assert "Traceback" not in said
+
+
+def test_ctrl_c_while_the_libraries_load_gives_no_traceback(tmp_path):
+    # It stands in for an extension module, which turns whatever interrupts its import into an ImportError.
+    (tmp_path / "numpy.py").write_text(
+        "import signal\ntry:\n    signal.raise_signal(signal.SIGINT)\nfinally:\n    raise ImportError\n"
+    )
+    start = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import sweeps.__main__"
+    env = command_environment()
+    env["PYTHONPATH"] += f":{tmp_path}"
+    command = [sys.executable, "-c", start, "sweep", "digits", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (3, f"Error: {strict_json(done.stdout)['error']}\n")
+    assert "Stopped" in done.stderr
 
 
 def test_a_sweep_killed_or_stopped_at_every_stage_resumes_with_nothing_lost(tmp_path):
@@ -39,9 +63,9 @@ def test_a_sweep_killed_or_stopped_at_every_stage_resumes_with_nothing_lost(tmp_
             now = records_in(project.folder)
             assert all(record in now for record in kept)
             kept = now
-            state = project.answer("status")
-            assert state["state"] == "interrupted"
-            assert state["bursts_done"] == sum(record.burst.phase is not Phase.CONFIRM for record in now)
+            state = status_of(SweepFolder(project.folder))
+            assert state.state == "interrupted"
+            assert state.bursts_done == sum(record.burst.phase is not Phase.CONFIRM for record in now)
             return said
 
         preflight = project.order("hold-import")
@@ -67,12 +91,8 @@ def test_a_sweep_killed_or_stopped_at_every_stage_resumes_with_nothing_lost(tmp_
         end(driver, search, signal.SIGKILL, -signal.SIGKILL)
         assert kept[-1].burst.phase is Phase.SEARCH
 
-        for burst, number in ((20, signal.SIGINT), (24, signal.SIGTERM)):
-            search = project.order("hold", burst)
-            said = end(hold_at(search, "resume"), search, number, 3)
-            assert f"Stopped after {len(kept)} of 32 bursts" in said
-            assert f"stability resume {project.folder}" in said
-            assert "Traceback" not in said
+        search = project.order("hold", 20)
+        assert_stopped_cleanly(project, end(hold_at(search, "resume"), search, signal.SIGINT, 3), 32)
 
         confirm = project.order("hold-confirm")
         end(hold_at(confirm, "resume"), confirm, signal.SIGKILL, -signal.SIGKILL)
@@ -118,13 +138,15 @@ def test_a_full_disk_gives_a_clear_error_and_the_ledger_still_opens(tmp_path):
             assert ledger.records()[: len(before)] == before != []
         assert project.answer("status")["state"] in ("failed", "interrupted")
 
-        # With room again, the sweep goes on, and `stop` ends it from another terminal.
+        # With room again, the sweep goes on, and `stop` ends it from another terminal, by SIGTERM.
         hold = project.order("hold", 30)
         driver = project.start("resume")
         project.reach(hold, driver)
-        started = time.monotonic()
+        kept, started = records_in(project.folder), time.monotonic()
         stopped = project.answer("stop")
-        assert "stability resume" in project.finish(driver, status=3)[1]
+        assert_stopped_cleanly(project, project.finish(driver, status=3)[1], 200)
         assert time.monotonic() - started < 60
         assert stopped["state"] == "interrupted"
-        assert stopped["bursts_done"] > len(before)
+        assert stopped["bursts_done"] == len(now := records_in(project.folder)) > len(before)
+        assert all(record in now for record in kept)
+        project.assert_no_process_is_left()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -50,6 +51,16 @@ def project(tmp_path, monkeypatch):
         monkeypatch.chdir(project.path)
         driver.start(load_job("sweep.yaml"), open_pool=here)
         yield project
+
+
+@pytest.fixture
+def finished(shared, tmp_path):
+    """A copy of a finished sweep, for the tests that need no project."""
+
+    def make(folder):
+        driver.start(load_job(QUADRATIC, {"bursts": 16, "confirm_seeds": 2}), out=folder, open_pool=here)
+
+    return shutil.copytree(shared("finished-quadratic", make), tmp_path / "stability-runs" / "finished")
 
 
 def test_resume_extends_a_finished_sweep_and_keeps_its_bursts(project):
@@ -135,20 +146,20 @@ def _bytes(change, name="ledger.sqlite"):
     ],
     ids=["cut", "text", "empty", "zeroed page", "no table", "bad record", "bad config", "newer ledger", "newer answer"],
 )
-def test_a_damaged_or_newer_sweep_is_refused_and_left_as_it_is(project, spoil, message):
-    spoil(project.folder)
-    before = everything_in(project.folder)
+def test_a_damaged_or_newer_sweep_is_refused_and_left_as_it_is(finished, spoil, message):
+    spoil(finished)
+    before = everything_in(finished)
     with pytest.raises(InputError, match=message):
-        sweeps.resume(project.folder, bursts=20, progress=False)
+        sweeps.resume(finished, bursts=20, progress=False)
     with pytest.raises(InputError, match="already holds a sweep"):
-        driver.start(load_job("sweep.yaml"), out=project.folder, open_pool=nowhere)
-    assert everything_in(project.folder) == before
+        driver.start(load_job(QUADRATIC), out=finished, open_pool=nowhere)
+    assert everything_in(finished) == before
 
 
-def test_the_commands_explain_a_damaged_ledger(project):
-    (project.folder / "ledger.sqlite").write_bytes(b"not a database" * 500)
+def test_the_commands_explain_a_damaged_ledger(finished, tmp_path):
+    (finished / "ledger.sqlite").write_bytes(b"not a database" * 500)
     for command in ("status", "resume"):
-        done = stability(command, cwd=project.path)
+        done = stability(command, cwd=tmp_path)
         assert (done.returncode, "is damaged" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
 
 
@@ -217,6 +228,22 @@ def test_a_time_budget_that_ends_midway_gives_an_unconfirmed_answer(clocked, sec
     assert resumed.recommend().confirmed
 
 
+def test_a_burst_that_never_returns_is_named_when_the_time_budget_ends(clocked):
+    class Swallowing(InProcessPool):
+        def submit(self, tasks):
+            super().submit([task for task in tasks if getattr(task, "number", None) != 2])
+
+        def receive(self, timeout_seconds):
+            clocked.now += 1
+            return super().receive(timeout_seconds)
+
+    job = load_job(QUADRATIC, {"bursts": 20, "time_budget_seconds": 100})
+    result = driver.start(job, open_pool=lambda job, _: contextlib.nullcontext(Swallowing(Runner(job))))
+    assert re.search(
+        r"time budget .* Burst 2 \(learning.rate .*\) had not returned after \d+ seconds\.", result.notes[-1]
+    )
+
+
 def test_a_time_budget_too_short_for_one_burst_says_so(clocked):
     with pytest.raises(SweepError, match="ended before the first burst"):
         driver.start(load_job(QUADRATIC, {"time_budget_seconds": 0.5}), out="out", open_pool=clocked.pool)
@@ -224,8 +251,8 @@ def test_a_time_budget_too_short_for_one_burst_says_so(clocked):
         assert [record for record in ledger.records() if record.burst.phase is Phase.SEARCH] == []
 
 
-def test_answering_from_a_folder_loads_no_heavy_library(project, tmp_path):
-    shutil.copytree(project.folder, tmp_path / "copy")
+def test_answering_from_a_folder_loads_no_heavy_library(finished, tmp_path):
+    shutil.copytree(finished, tmp_path / "copy")
     heavy = ("tensorflow", "ray", "mlflow", "optuna", "pydantic", "matplotlib")
     code = (
         "import sys, sweeps.cli, sweeps.jobs.status as status;"

@@ -19,7 +19,7 @@ def troubled(tmp_path_factory):
     """A sweep with every kind of trouble, and a healthy one that runs from start to end while it is under way."""
     root = tmp_path_factory.mktemp("troubled")
     with Project(root, workers=2, bursts=40, burst_timeout_seconds=3, space={"batch_size": [8, 32, 128]}) as project:
-        for order, burst in (("crash-once", 1), ("crash", 2), ("hang", 3), ("memory-128", None)):
+        for order, burst in (("crash-once", 1), ("crash", 2), ("freeze-once", 3), ("hang", 3), ("memory-128", None)):
             project.order(order, burst)
         hold = project.order("hold-import")
         first = project.start("sweep", "sweep.yaml", "--out", "troubled", "--json")
@@ -58,7 +58,18 @@ def test_a_burst_that_keeps_failing_becomes_an_error(troubled, burst):
 
 
 def test_the_log_shows_where_a_burst_hung(troubled):
-    assert re.search(r'train.py", line \d+ in _obey', troubled.run("logs", "troubled")[0])
+    assert re.search(r'Timeout .*\n(.+\n)*.*train.py", line \d+ in _obey', troubled.run("logs", "troubled")[0])
+
+
+def test_a_frozen_worker_is_named_and_replaced(troubled):
+    frozen = troubled.starts(3)[0]["pid"]
+    assert [note for note in troubled.answers[0]["notes"] if f":{frozen} is frozen" in note]
+
+
+def test_the_log_has_every_line_of_a_flood_and_the_segfault_after_it(troubled):
+    log = SweepFolder(troubled.path / "troubled").log.read_text()
+    assert list(map(int, re.findall(r"chatter (\d{100})\n", log))) == list(range(50_000))
+    assert re.search(r'(?s)Segmentation fault.*in string_at.*train.py", line \d+ in _obey', log)
 
 
 def test_a_batch_size_that_runs_out_of_memory_is_an_error_and_is_not_recommended(troubled):

@@ -19,6 +19,13 @@ COLUMNS = 4
 LOSS, NORM, CLIP_SIZE, LARGEST = range(COLUMNS)
 # The operations of `tf.random`, which keep their state outside the model.
 GLOBAL_RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial")
+# Outside XLA a GPU has no kernel to gather these types, so the whole chunk would go to the host in every step.
+# Each is gathered as a type that gives all its values back.
+GATHERED_AS = {
+    **dict.fromkeys((tf.uint8, tf.int8), tf.float16),
+    **dict.fromkeys((tf.uint16, tf.int16), tf.float32),
+    **dict.fromkeys((tf.uint32, tf.uint64), tf.int64),
+}
 
 # Between two steps: the next one's number, the record, and whether all in it is finite.
 State = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
@@ -101,7 +108,7 @@ class Loop:
         step, compiled_sizes = self.step(mode, clipped=clipped), len(run.batch_sizes) if mode == "xla" else 0
 
         def loop(*tensors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return _run_steps(step, *tensors)
+            return _run_steps(step, *tensors, widen=mode != "xla" and bool(tf.config.get_visible_devices("GPU")))
 
         if mode == "eager":
             return loop
@@ -114,7 +121,7 @@ class Loop:
 
 
 def _run_steps(
-    step: Any, rows: tf.Tensor, sizes: tf.Tensor, bounds: tf.Tensor, compiled: tf.Tensor, *chunk: tf.Tensor
+    step: Any, rows: tf.Tensor, sizes: tf.Tensor, bounds: tf.Tensor, compiled: tf.Tensor, *chunk: tf.Tensor, widen: bool
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The record of a run, and the step at which it ended.
 
@@ -122,13 +129,14 @@ def _run_steps(
     while the steps have that size, and the loops take turns. With no such sizes, one loop takes them as they come.
     """
     stop, count = bounds[1], tf.shape(sizes)[0]
+    wide = [_as(GATHERED_AS.get(array.dtype, array.dtype), array) if widen else array for array in chunk]
 
     def goes_on(index: tf.Tensor, _: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
         return tf.logical_and(finite, index < stop)
 
     def advance(index: tf.Tensor, record: tf.Tensor, size: tf.Tensor) -> State:
         taken = rows[index, :size]  # a slice of int32 stays on the host, where a gather would wait for a GPU
-        row = step(*(tf.gather(array, taken) for array in chunk))
+        row = step(*(_as(array.dtype, tf.gather(source, taken)) for array, source in zip(chunk, wide, strict=True)))
         record = tf.tensor_scatter_nd_update(record, [[index]], row[None])
         return index + 1, record, tf.reduce_all(tf.math.is_finite(row))
 
@@ -148,6 +156,11 @@ def _run_steps(
 
     end, record, _ = _while(goes_on, turn, (bounds[0], tf.zeros([count, COLUMNS]), tf.constant(True)))
     return record, end
+
+
+def _as(dtype: tf.DType, tensor: tf.Tensor) -> tf.Tensor:
+    """A cast that also lets text through."""
+    return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
 
 
 def _while(condition: Callable[..., tf.Tensor], body: Callable[..., State], state: State) -> State:

@@ -1,6 +1,5 @@
 """Choose the compile mode in which a worker's share of a sweep costs least, compiling included."""
 
-import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import tensorflow as tf
 
 from sweeps.config.ranges import batch_sizes
 from sweeps.errors import InputError
+from sweeps.system.memory import is_out_of_memory
 from sweeps.tasks import Mode
 from sweeps.training import internals
 from sweeps.training.burst.rig import Rig
@@ -46,14 +46,18 @@ def choose_mode(rig: Rig, workers: int) -> tuple[Mode, str]:
         _try_pinned(rig, config.jit)
         return config.jit, ""
     if rig.why_plain:  # It keeps the user's own mode.
-        with contextlib.suppress(tf.errors.OpError):
-            if model.jit_compile:
-                _Trial(rig, "xla")
-                return "xla", ""
+        if model.jit_compile and _trains(rig, "xla"):
+            return "xla", ""
         _Trial(rig, "graph")
         return "graph", ""
 
-    trial = _Trial(rig, "graph")
+    try:
+        trial = _Trial(rig, "graph")
+    except tf.errors.OpError as error:
+        # Some operations have a kernel only under XLA, which Keras turns on by itself wherever there is a GPU.
+        if not (model.jit_compile and _trains(rig, "xla")):
+            raise
+        return "xla", f"Bursts ran under XLA, as your model does, since graph mode raises {type(error).__name__}."
     unfit = rig.built.source.shapes_vary or rig.loop.uses_global_randomness
     if unfit or not all(getattr(layer, "supports_jit", True) for layer in internals.all_layers(model)):
         return "graph", ""
@@ -69,14 +73,27 @@ def choose_mode(rig: Rig, workers: int) -> tuple[Mode, str]:
 
 
 def _try_pinned(rig: Rig, mode: Mode) -> None:
+    users_xla = rig.built.model.jit_compile  # The plain loop overwrites it.
     try:
         _Trial(rig, mode)
     except tf.errors.OpError as error:
+        if is_out_of_memory(error):
+            raise
         if mode == "graph":
+            if users_xla and _trains(rig, "xla"):
+                raise InputError("This model trains under XLA, and raises in graph mode. Set `jit: xla`.") from None
             raise
         _Trial(rig, "graph")  # A model that cannot train at all raises here.
         cause = error.message.splitlines()[0][:200]
         raise InputError(f"XLA cannot compile this model ({cause}). Set `jit: graph`.") from None
+
+
+def _trains(rig: Rig, mode: Mode) -> bool:
+    try:
+        _Trial(rig, mode)
+    except tf.errors.OpError:
+        return False
+    return True
 
 
 def _shapes(rig: Rig) -> int:

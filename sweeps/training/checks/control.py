@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from stability.faults import culprits
+from sweeps.system.memory import is_out_of_memory
 from sweeps.tasks import Mode
 from sweeps.training.checks.gauges import Gauge
+from sweeps.training.checks.graphs import lacks_kernel
 from sweeps.training.checks.step import Reading, Step
 from sweeps.training.checks.unreachable import EXCESSES
 from sweeps.training.checks.walk import Piece
@@ -47,7 +48,7 @@ class Taken:
 class Control:
     def __init__(self, step: Step, *, mode: Mode, batch_size: int) -> None:
         self.step, self.mode, self.batch_size = step, mode, batch_size
-        # For batches of our own cutting, which XLA would compile anew.
+        # For batches of our own cutting, which XLA would compile anew. It is XLA only if nothing else runs.
         self.plain_mode: Mode = "eager" if mode == "eager" else "graph"
         self.steps = self.rows = self.largest = 0
         self.passed: list[Taken] = []
@@ -74,6 +75,8 @@ class Control:
             plain = self.take(piece, self.steps, mode="graph")
             if not plain.reading.error:
                 self.xla_error, self.mode, taken = taken.reading.error, "graph", plain
+        elif self.mode == "xla" and not self.steps and not taken.reading.failed:
+            self.plain_mode = "xla" if lacks_kernel(self.step.run(piece.batch, mode="graph").error) else "graph"
         if self.out_of_memory:
             return
         self.steps, self.rows, self.largest = self.steps + 1, self.rows + len(piece), max(self.largest, len(piece))
@@ -98,7 +101,7 @@ class Control:
         mode = mode or self.mode
         reading = self.step.run(piece.batch, mode=mode, seed=number or 0)
         taken = Taken(piece=piece, number=number, mode=mode, reading=reading)
-        if isinstance(reading.error, tf.errors.ResourceExhaustedError):
+        if is_out_of_memory(reading.error):
             self.out_of_memory = True
         elif reading.failed and not (reading.error and mode == "xla"):  # XLA's errors are those of compiling
             self.failed.append(taken)

@@ -103,7 +103,7 @@ def describe(step: Step, taken: Taken, occasion: str = "") -> Explained:
     at, always = occasion or at, "" if occasion else " at any rate"
     if reading.error is None and taken.mode == "xla":  # XLA gives NaN where a graph raises and says why
         plain = step.run(taken.piece.batch, mode="graph", seed=taken.seed)
-        if plain.error:
+        if plain.error and not graphs.lacks_kernel(plain.error):
             said = f"{at}, {reading.broken} is not finite under XLA; in graph mode the step raises"
             return Explained(
                 finding=replace(_raised(step, plain.error, said), step=taken.number, tensor=reading.broken)

@@ -21,6 +21,8 @@ SHAPE_READERS = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 # The name scope of the operations that the checks add to a step.
 OWN_SCOPE = "stability_checks"
 MAX_ERROR_LENGTH = 300
+# TensorFlow calls these an invalid argument, as it does a bad index.
+NO_KERNEL = re.compile(r"No OpKernel was registered|no supported kernel|only supports? NHWC")
 
 _CHECKS = str(Path(__file__).parent)
 _LIBRARIES = (str(Path(_CHECKS).parent), *(str(Path(library.__file__).parent) for library in (keras, tf)))
@@ -166,6 +168,12 @@ def is_keras_formula(op: Any) -> bool:
     files = [Path(frame.filename) for frame in _frames(op)[1]]
     parts = [file for file in files if {"losses", "layers", "regularizers"}.intersection(file.parts[-3:])]
     return bool(parts) and parts[-1].stem != "lambda_layer"
+
+
+def lacks_kernel(error: BaseException | None) -> bool:
+    """Whether an operation cannot run in this mode on this device, whatever the data."""
+    missing = isinstance(error, tf.errors.UnimplementedError | tf.errors.NotFoundError)
+    return missing or bool(NO_KERNEL.search(str(error)))
 
 
 def plain_error(error: BaseException) -> str:

@@ -44,6 +44,8 @@ def compare_modes(control: Control, *, steps: int, seconds: float) -> Comparison
             curable=True,
         )
         return Comparison(findings=(finding,))
+    if control.plain_mode == "xla":
+        return Comparison(coverage="The step runs only under XLA, so it was not compared with graph mode.")
     other: Mode = "graph" if control.mode == "xla" else "xla"
     chosen = _chosen(control, steps)
     if control.mode == "eager" or not chosen:
@@ -70,7 +72,7 @@ def compare_modes(control: Control, *, steps: int, seconds: float) -> Comparison
 def compare_devices(control: Control, *, steps: int, seconds: float) -> Comparison:
     """Compare the GPU with the CPU. XLA cannot read variables across devices, so both sides run without it."""
     device, chosen = other_device(), _chosen(control, steps)
-    if device is None or not chosen:
+    if device is None or not chosen or control.plain_mode == "xla":
         return Comparison()
     mode = control.plain_mode
     own = (

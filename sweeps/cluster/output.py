@@ -1,0 +1,54 @@
+"""What a worker prints, on its way to the sweep's log.
+
+Ray's own forwarding falls behind a talkative workload, drops lines, and ends with the sweep. So a worker prints into a
+file on its node, and hands that in before its replies. What is left when it dies is fetched from there.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+# Ray passes a value of under 100 KiB directly, and a larger one through its object store.
+CHUNK_BYTES = 64 * 1024
+# What a long burst prints reaches the log this often.
+SEND_SECONDS = 0.5
+
+
+def read_lines(file: str, start: int, unfinished_too: bool = False) -> bytes:
+    """The next whole lines, so that no secret is cut in two before it is scrubbed."""
+    with Path(file).open("rb") as stream:
+        stream.seek(start)
+        chunk = stream.read(CHUNK_BYTES)
+    if len(chunk) < CHUNK_BYTES:
+        return chunk if unfinished_too else chunk[: chunk.rfind(b"\n") + 1]
+    return chunk[: chunk.rfind(b"\n") + 1 or chunk.rfind(b" ") + 1 or None]
+
+
+class Output:
+    """Takes over this process's standard output and error, those of native code included."""
+
+    def __init__(self, file: Path, send: Callable[[bytes], object]) -> None:
+        self._file, self._send = file, send
+        self._sent, self._sending = 0, threading.Lock()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("ab") as stream:
+            for number in (1, 2):
+                os.dup2(stream.fileno(), number)
+
+    def keep_sending(self) -> None:
+        def loop() -> None:
+            while True:
+                time.sleep(SEND_SECONDS)
+                self.send(unfinished_too=False)
+
+        threading.Thread(target=loop, daemon=True).start()
+
+    def send(self, *, unfinished_too: bool = True) -> None:
+        """Return once all that was printed until now is handed in."""
+        with self._sending:
+            end = self._file.stat().st_size
+            while self._sent < end and (lines := read_lines(str(self._file), self._sent, unfinished_too)):
+                self._send(lines)
+                self._sent += len(lines)

@@ -1,0 +1,161 @@
+"""Check this machine's cards with a sweep's own workers: placement, memory growth, an exact edge, and speed."""
+
+import itertools
+import math
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stability import Settings
+from stability.diagnosis import counted
+from sweeps.cluster import RayPool
+from sweeps.cluster.settings import cards_are_hidden
+from sweeps.engine.driver import OpenPool
+from sweeps.engine.runs import POLL_SECONDS
+from sweeps.examples import _quadratic
+from sweeps.folder import SweepFolder
+from sweeps.project.job import load_job
+from sweeps.system.processes import stopping_on_signals
+from sweeps.tasks import Burst, Inspect, Mode, Phase, Reply, Task, raise_failure
+from sweeps.workers.pool import Pool
+
+# This far above the edge, the steepest direction soon outgrows the others, and the loss stays finite for EDGE_STEPS.
+ABOVE_EDGE, EDGE_STEPS = 1.05, 100
+# A card's TF32 products have three digits.
+EDGE_TOLERANCE = 0.01
+TIMED_STEPS = 1000
+# Without memory growth TensorFlow takes nearly all that is free on a card, and with it a few hundred MiB.
+MAX_MEMORY_SHARE = 0.5
+# Every worker must have answered within this time of the first.
+JOIN_SECONDS = 120.0
+SMI_SECONDS = 60.0
+MODES: dict[Mode, str] = {"graph": "in graph mode", "xla": "under XLA"}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool | None  # None where nothing was judged
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    hardware: str
+    checks: tuple[Check, ...]
+
+    @property
+    def passed(self) -> bool:
+        return self.hardware != "CPU" and all(check.passed is not False for check in self.checks)
+
+    @property
+    def verdict(self) -> str:
+        if self.hardware == "CPU":
+            return "No GPU was checked: all of this ran on the CPU."
+        return f"Sweeps work on {self.hardware}." if self.passed else f"A check failed on {self.hardware}."
+
+
+def check_gpus(open_pool: OpenPool = RayPool) -> Report:
+    before = free_memory()
+    has_cards = bool(before) and not cards_are_hidden()
+    job = load_job(f"{_quadratic.__name__}:build", {"workers": None if has_cards else 1, "jit": "graph"})
+    with (
+        stopping_on_signals(),
+        tempfile.TemporaryDirectory(prefix="stability-gpu-") as folder,
+        open_pool(job, SweepFolder(Path(folder))) as pool,
+    ):
+        raise_failure(inspected := _replies(pool, [Inspect()])[0])
+        hardware = inspected.profile.hardware if inspected.profile else "CPU"
+        runs = _Runs(pool)
+        edges = [_edge(runs, mode) for mode in MODES]
+        placed = _placement(runs, hardware, has_cards=has_cards)
+        memory = _memory(before, free_memory()) if hardware != "CPU" else Check("Memory", None, "Not checked.")
+        return Report(hardware=hardware, checks=(placed, memory, *edges, _speed(runs)))
+
+
+def free_memory() -> list[int]:
+    """The free MiB of each card that `nvidia-smi` lists."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
+    done = subprocess.run(query, capture_output=True, text=True, timeout=SMI_SECONDS)
+    # Some cards give no figure, and print `[N/A]`.
+    return [int(line) if line.isdecimal() else 0 for line in done.stdout.splitlines()] if not done.returncode else []
+
+
+def _replies(pool: Pool, tasks: Sequence[Task]) -> list[Reply]:
+    pool.submit(tasks)
+    replies: list[Reply] = []
+    while len(replies) < len(tasks):
+        replies += pool.receive(POLL_SECONDS)
+    return replies
+
+
+class _Runs:
+    def __init__(self, pool: Pool) -> None:
+        self.pool, self._numbers = pool, itertools.count()
+
+    def everywhere(self, mode: Mode, *, steps: int, share: float = 0.5, phase: Phase = Phase.BRACKET) -> list[Reply]:
+        """Two runs for each worker, at this share of the exact edge, so that one of them finds the step traced."""
+        settings = Settings(learning_rate=share * _quadratic.exact_edge(), batch_size=_quadratic.ROWS)
+        numbers = itertools.islice(self._numbers, 2 * self.pool.workers)
+        bursts = [Burst(number=n, phase=phase, settings=settings, seed=n, steps=steps, mode=mode) for n in numbers]
+        return _replies(self.pool, bursts)
+
+
+def _placement(runs: _Runs, hardware: str, *, has_cards: bool) -> Check:
+    if hardware == "CPU":
+        if has_cards:
+            remedy = "Install the CUDA libraries with our `[gpu]` extra (`pip install '.[gpu]'`)."
+            return Check("Placement", False, f"`nvidia-smi` lists a card that TensorFlow does not use. {remedy}")
+        why = "CUDA_VISIBLE_DEVICES or Slurm hides all" if cards_are_hidden() else "no `nvidia-smi` lists one"
+        return Check("Placement", None, f"No GPU was found: {why}.")
+    workers: set[str] = set()
+    deadline = time.monotonic() + JOIN_SECONDS
+    while True:
+        workers |= {reply.worker for reply in runs.everywhere("graph", steps=EDGE_STEPS) if reply.trace}
+        if len(workers) >= runs.pool.workers or time.monotonic() > deadline:
+            break
+    cards = {worker.partition(":gpu")[2] for worker in workers} - {""}
+    detail = f"{counted(runs.pool.workers, 'worker')} trained on {counted(len(cards), 'card')}"
+    return Check("Placement", len(cards) == runs.pool.workers, f"{detail}: {', '.join(sorted(workers))}.")
+
+
+def _memory(before: Sequence[int], after: Sequence[int]) -> Check:
+    taken = [(was - now, was) for was, now in zip(before, after, strict=False) if was]
+    if not taken:
+        return Check("Memory", None, "Not checked, since `nvidia-smi` gives no figures.")
+    most, free = max(taken, key=lambda pair: pair[0] / pair[1])
+    detail = f"The workers took at most {most:,} of a card's {free:,} free MiB. Other jobs on it would count too."
+    return Check("Memory", 0 < most < MAX_MEMORY_SHARE * free, detail)
+
+
+def _edge(runs: _Runs, mode: Mode) -> Check:
+    """Above the edge, each step multiplies the loss by (2 * rate / edge - 1) squared."""
+    exact, found = _quadratic.exact_edge(), []
+    for reply in runs.everywhere(mode, steps=EDGE_STEPS, share=ABOVE_EDGE):
+        if reply.trace is None or len(losses := reply.trace.losses) < EDGE_STEPS:
+            cause = reply.failure.headline if reply.failure else "the loss was not finite"
+            return Check("Edge", False, f"A burst {MODES[mode]} failed: {cause}")
+        found.append(2 * ABOVE_EDGE * exact / (1 + math.sqrt(losses[-1] / losses[-2])))
+    worst = max(found, key=lambda edge: abs(edge - exact))
+    detail = f"The edge {MODES[mode]} is at rate {worst:.5f}, and the exact one at {exact:.5f}."
+    return Check("Edge", math.isclose(worst, exact, rel_tol=EDGE_TOLERANCE), detail)
+
+
+def _speed(runs: _Runs) -> Check:
+    kinds: dict[str, tuple[Mode, Phase]] = {
+        **{f"as a burst {words}": (mode, Phase.BRACKET) for mode, words in MODES.items()},
+        "through `fit`, which also builds and traces the model": ("graph", Phase.CONFIRM),
+    }
+    times = []
+    for words, (mode, phase) in kinds.items():
+        replies = runs.everywhere(mode, steps=TIMED_STEPS, phase=phase)
+        if failure := next((reply.failure for reply in replies if reply.failure), None):
+            return Check("Speed", False, f"A run {words} failed: {failure.headline}")
+        times.append(f"{min(reply.seconds for reply in replies):.3f} s {words}")
+    return Check("Speed", None, f"{TIMED_STEPS:,} steps took {'; '.join(times)}.")
