@@ -75,7 +75,7 @@ class TrackedPool:
         first, sent = next(iter(self._sent.items()))
         later = len(self._sent) - 1
         others = f", nor had {counted(later, 'later run')}" * bool(later)
-        waited = f"{time.monotonic() - sent:.0f} seconds"
+        waited = counted(round(time.monotonic() - sent), "second")
         return f"{run_name(first).capitalize()} ({first.settings}) had not returned after {waited}{others}."
 
 

@@ -58,7 +58,7 @@ def test_a_burst_that_keeps_failing_becomes_an_error(troubled, burst):
 
 
 def test_the_log_shows_where_a_burst_hung(troubled):
-    assert re.search(r'Timeout .*\n(.+\n)*.*train.py", line \d+ in _obey', troubled.run("logs", "troubled")[0])
+    assert re.search(r'Timeout \([^*]*train.py", line \d+ in _obey', troubled.run("logs", "troubled")[0])
 
 
 def test_a_frozen_worker_is_named_and_replaced(troubled):

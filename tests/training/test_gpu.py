@@ -7,7 +7,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.framework import kernels
 
 from sweeps.engine import gpu_check
@@ -50,7 +49,12 @@ def test_integers_are_gathered_as_types_that_a_gpu_can_gather_and_keep_their_val
 
 @tf.custom_gradient
 def needs_xla_backward(x):
-    return tf.identity(x), lambda gradient: xla.optimization_barrier(gradient)[0]
+    def backward(gradient):
+        """Outside XLA a CPU has no kernel for this layout. It moves the values, and then takes each back."""
+        image = tf.tile(gradient[:, :, None, None], [1, 4, 1, 1])
+        return tf.nn.depth_to_space(image, 2, data_format="NCHW")[:, :, 0, 0]
+
+    return tf.identity(x), backward
 
 
 def only_under_xla():

@@ -22,7 +22,7 @@ SHAPE_READERS = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 OWN_SCOPE = "stability_checks"
 MAX_ERROR_LENGTH = 300
 # TensorFlow calls these an invalid argument, as it does a bad index.
-NO_KERNEL = re.compile(r"No OpKernel was registered|no supported kernel|only supports? NHWC")
+NO_KERNEL = re.compile(r"No OpKernel was registered|no supported kernel|NHWC")
 
 _CHECKS = str(Path(__file__).parent)
 _LIBRARIES = (str(Path(_CHECKS).parent), *(str(Path(library.__file__).parent) for library in (keras, tf)))
