@@ -1,5 +1,6 @@
 """The `stability` command. Each module's `app` holds the commands of one topic, and `commands` joins them."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -23,11 +24,12 @@ def main() -> None:
         os._exit(SweepError.exit_status)
 
     # A library that is being imported may turn a KeyboardInterrupt into another error, so none is raised until then.
-    if (usual := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, stop)
-    from sweeps.cli import commands
+    with contextlib.ExitStack() as early:
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            early.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, stop))
+        from sweeps.cli import commands
 
-    commands.run(as_json=as_json, on_start=lambda: signal.signal(signal.SIGINT, usual))
+        commands.run(as_json=as_json, on_start=early.close)
 
 
 def __getattr__(name: str) -> Any:

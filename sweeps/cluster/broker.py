@@ -11,7 +11,7 @@ from sweeps.tasks import Reply, Task
 # A waiting call returns empty after this long, so that none outlives its caller by much.
 WAIT_SECONDS = 2.0
 # Output waits while so many messages do, which keeps them far smaller than Ray's object store.
-MAX_BACKLOG = 64
+MAX_BACKLOG = 16
 
 T = TypeVar("T")
 

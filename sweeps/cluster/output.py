@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-# Ray passes a value of under 100 KiB directly, and a larger one through its object store.
-CHUNK_BYTES = 64 * 1024
+# Enough to hide a round trip, and little beside Ray's object store, through which it passes.
+CHUNK_BYTES = 512 * 1024
 # What a long burst prints reaches the log this often.
 SEND_SECONDS = 0.5
 

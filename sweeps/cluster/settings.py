@@ -36,17 +36,18 @@ EVERYWHERE = NO_CALLS_HOME | {
 @contextlib.contextmanager
 def short_temp() -> Iterator[Path]:
     """A private folder in $TMPDIR. Where that leaves no room for Ray's sockets, it is reached by a link in /tmp."""
-    temp = Path(tempfile.mkdtemp(prefix="sw"))
-    try:
+    with contextlib.ExitStack() as stack:
+        temp = Path(tempfile.mkdtemp(prefix="sw"))
+        stack.callback(shutil.rmtree, temp, ignore_errors=True)
         if len(os.fsencode(temp.parent)) > MAX_TEMP_PATH:
             (link := Path("/tmp", temp.name)).symlink_to(temp)
+            stack.callback(link.unlink, missing_ok=True)
             temp = link
         yield temp
-    finally:
-        remove_temp(temp)
 
 
 def remove_temp(temp: Path) -> None:
+    """Clean up for a process that was killed within `short_temp`."""
     shutil.rmtree(temp.resolve(), ignore_errors=True)
     if temp.is_symlink():
         temp.unlink(missing_ok=True)

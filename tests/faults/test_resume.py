@@ -239,9 +239,7 @@ def test_a_burst_that_never_returns_is_named_when_the_time_budget_ends(clocked):
 
     job = load_job(QUADRATIC, {"bursts": 20, "time_budget_seconds": 100})
     result = driver.start(job, open_pool=lambda job, _: contextlib.nullcontext(Swallowing(Runner(job))))
-    assert re.search(
-        r"time budget .* Burst 2 \(learning.rate .*\) had not returned after \d+ second", result.notes[-1]
-    )
+    assert re.search(r"time budget .* Burst 2 \(learning.rate .*\) had not returned after \d+ second", result.notes[-1])
 
 
 def test_a_time_budget_too_short_for_one_burst_says_so(clocked):
