@@ -143,12 +143,7 @@ def replay(
         )
     else:
         step = "" if record.failure_step is None else f" at step {record.failure_step}"
-        same = (
-            "Every step's loss is as recorded."
-            if again.exact
-            else f"The losses differ from the recorded burst's, which was {again.recorded.outcome}."
-        )
-        same = record.failure.message if record.failure else same
+        same = record.failure.message if record.failure else again.comparison
         print_sections(
             [
                 Section(f"Burst {burst}", str(record.burst.settings)),

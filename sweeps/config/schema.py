@@ -238,7 +238,7 @@ class Config(_Section):
     ignore_findings: bool = False
 
     workers: Annotated[int | None, _whole(1, MAX_WORKERS)] = None
-    workers_per_gpu: Annotated[int, _whole(1, 64)] = 1
+    workers_per_gpu: Annotated[int, _whole(0, 64)] = 1
     burst_timeout_seconds: Positive = 1800.0
     time_budget_seconds: Positive | None = None
     requirements: Annotated[Texts, AfterValidator(without_login)] = ()

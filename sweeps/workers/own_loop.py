@@ -13,17 +13,16 @@ import numpy as np
 from stability import Settings, Trace
 from stability.diagnosis import Diagnosis
 from stability.outcome import above
-from stability.settings import OPTIMIZER, SETTING_NAMES, WARMUP, Scale, setting_named
+from stability.settings import OPTIMIZER, SETTING_NAMES, Scale, setting_named
 from stability.space import Floats
 from sweeps.config import Config
 from sweeps.errors import InputError
 from sweeps.project.numeric_guards import reports_non_finite
 from sweeps.project.workload import users_code
 from sweeps.tasks import STOP_RULE_STEPS, WARMUP_RULE, Burst, Diagnose, Profile, StopRule
+from sweeps.workers.loop_call import LoopCall
 from sweeps.workers.loop_checks import diagnose_loop
 
-# Where bracketing starts, and what `check` assumes, unless the loop's parameters have defaults.
-USUAL = Settings(learning_rate=1e-3, batch_size=32)
 # Whether a setting takes effect shows within a few steps, even behind a warm-up that starts at zero.
 EFFECT_STEPS = 20
 # A threshold that any gradient exceeds.
@@ -32,41 +31,14 @@ TINY_CLIP = 1e-12
 GENTLE_SHARE = 1e-3
 # A loop that exits after its loss has grown this many times has noticed a blow-up.
 BLOWN_UP_FACTOR = 2.0
+# A GPU adds in no fixed order, so two runs of one seed may differ by this share of the loss.
+MAX_ROUNDING = 1e-4
+# A setting has no effect if it changes the losses by no more than this many times what a second run does.
+ROUNDING_MARGIN = 4.0
 
 
 class LoopExited(RuntimeError):
     """A loop called `sys.exit`, for a reason that its losses do not show."""
-
-
-class LoopSettings(dict[str, Any]):
-    """What a loop's `settings` parameter gets: `settings.clip` and `settings["clip"]` both work.
-
-    `optimizer.momentum` is `settings.momentum` too. `warmup_steps` can always be read, and reading it is noted.
-    """
-
-    _reads_warmup = False
-
-    def __getitem__(self, name: str) -> Any:
-        if name == WARMUP.name:
-            self._reads_warmup = True
-            return super().get(name, 0)
-        if name == "optimizer":
-            return LoopSettings({n.removeprefix(OPTIMIZER): v for n, v in self.items() if n.startswith(OPTIMIZER)})
-        return super().__getitem__(OPTIMIZER + name if OPTIMIZER + name in self else name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        if name == WARMUP.name and name not in self and default:
-            return default  # The loop has a warm-up of its own, which is no setting unless the config lists it.
-        try:
-            return self[name]
-        except KeyError:
-            return default
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            raise AttributeError(f"There is no setting `{name}`; the choices are {', '.join(self)}.") from None
 
 
 def is_own_loop(function: Callable[..., Any]) -> bool:
@@ -83,46 +55,34 @@ def _another(name: str, value: float) -> float:
     return 2 * value + EFFECT_STEPS if scale is Scale.STEPS else 2 * value + 0.1
 
 
+def _difference(losses: Floats, others: Floats) -> float:
+    """The largest gap between two runs, as a share of the loss at that step."""
+    if losses.shape != others.shape:
+        return math.inf
+    differ = (losses != others) & ~(np.isnan(losses) & np.isnan(others))
+    with np.errstate(all="ignore"):
+        return float(np.max(np.abs(others[differ] / losses[differ] - 1), initial=0.0))
+
+
 class LoopTrainer:
-    """Runs an own loop. Its parameters are `(settings, seed, steps)`, or the settings by name in place of the first."""
+    """Runs an own loop."""
 
     def __init__(self, function: Callable[..., Any], config: Config, stop_rule: StopRule | None = None) -> None:
-        self._function, self._config, self._stop_rule = function, config, stop_rule
-        self._parameters = inspect.signature(function).parameters
-        self._by_name = any(name in self._parameters for name in SETTING_NAMES)
-        self._name = getattr(function, "__name__", "the loop")
-        numbers = {n: p.default for n, p in self._parameters.items() if type(p.default) in (int, float)}
-        own_warmup = numbers.pop(WARMUP.name, None)
-        self._takes_warmup = WARMUP.name in config.space.axes or (isinstance(own_warmup, int) and own_warmup >= 0)
-        self._takes_warmup |= WARMUP.name in self._parameters and self._is_required(WARMUP.name)
-        self._arguments = {n: float(v) for n, v in numbers.items() if n not in (*SETTING_NAMES, "seed", "steps")}
-        # A swept argument that the loop gives no default starts from the lowest swept value.
-        swept = {n: self._arguments.get(n, axis.low) for n, axis in (config.space.optimizer or {}).items()}
-        self._usual = replace(USUAL, warmup_steps=own_warmup if isinstance(own_warmup, int) else 0, optimizer=swept)
-        self._given = LoopSettings()
-        try:
-            self._bind(self._usual, 0, 1)
-        except TypeError as error:
-            raise InputError(
-                f"`{self._name}` is a loop, and cannot be called as one ({error}). "
-                f"Write it as `def {self._name}(settings, seed, steps):` and yield each step's loss."
-            ) from None
+        self._call, self._config, self._stop_rule = LoopCall(function, config), config, stop_rule
+        self._name = self._call.name
 
     def find_files(self) -> None:
         """Run a step, and raise only if that misses a file: then another working directory may be the right one."""
         try:
             with users_code(f"`{self._name}`"):
-                self._losses(self._usual, 1)
+                self._losses(self._call.usual, 1)
         except InputError as error:
             if isinstance(error.__cause__, FileNotFoundError):
                 raise
 
     def inspect(self, workers: int) -> Profile:
-        defaults = {
-            n: p.default for n, p in self._parameters.items() if n in SETTING_NAMES and p.default is not p.empty
-        }
-        own = replace(self._usual, **{name: value for name, value in defaults.items() if value})
-        axes = self._config.space.axes
+        call, axes = self._call, self._config.space.axes
+        own = call.own
         base = own.changed({name: axis.nearest(own.get(name)) for name, axis in axes.items()})
         steps = min(EFFECT_STEPS, self._config.steps)
         base, losses = self._first_run(base, steps)
@@ -134,21 +94,20 @@ class LoopTrainer:
             "clip": TINY_CLIP,
             **{name: _another(name, base.get(name)) for name in axes if name not in SETTING_NAMES},
         }
-        arguments = {n: value for n, value in own.optimizer.items() if self._is_given(n)} | self._arguments
+        arguments = {n: value for n, value in own.optimizer.items() if call.is_given(n)} | call.arguments
         inert, notes = {}, ["This is an own loop, so only its losses are checked."]
         with users_code(f"`{self._name}`"):
-            if not np.array_equal(losses, self._losses(base, steps), equal_nan=True):
+            if not (rounding := _difference(losses, self._losses(base, steps))) <= MAX_ROUNDING:
+                rounding = 0.0
                 notes.append("The loop ignores its seed, so replays differ and an unused setting would go unnoticed.")
             for name, value in changes.items():
-                unnamed = not self._is_given(name.removeprefix(OPTIMIZER))
-                unchanged = unnamed or self._repeats(losses, base.changed({name: value}))
+                unnamed = not call.is_given(name.removeprefix(OPTIMIZER))
+                unchanged = unnamed or self._repeats(losses, base.changed({name: value}), rounding)
                 if unchanged and name in axes and axes[name].pinned and not unnamed:
                     notes.append(f"{name} is pinned, but `{self._name}` gives the same losses whatever its value.")
                 elif unchanged:
                     inert[name] = f"`{self._name}` gives the same losses whatever its value; use it in the loop"
-        stated = {name for name, value in defaults.items() if value or (name == "clip" and value is None)}
-        stated |= {WARMUP.name, *(OPTIMIZER + name for name in self._arguments)}
-        assumed = tuple(name for name in own.named() if name not in stated and name not in inert)
+        assumed = tuple(name for name in own.named() if name not in call.stated and name not in inert)
         return Profile(
             own=own,
             mode="eager",
@@ -157,7 +116,7 @@ class LoopTrainer:
             notes=tuple(notes),
             assumed=assumed,
             arguments=arguments,
-            takes_warmup=self._takes_warmup or self._given._reads_warmup,
+            takes_warmup=call.takes_warmup,
         )
 
     def _first_run(self, settings: Settings, steps: int) -> tuple[Settings, Floats]:
@@ -177,8 +136,7 @@ class LoopTrainer:
 
     def diagnose(self, task: Diagnose) -> Diagnosis:
         def train(settings: Settings, seed: int, steps: int) -> Trace:
-            extras = {"warmup_steps": self._usual.warmup_steps, "optimizer": self._usual.optimizer}
-            return self._train(replace(settings, **extras), seed, steps)  # type: ignore[arg-type]
+            return self._train(self._call.usual.changed(settings.named()), seed, steps)
 
         return diagnose_loop(train, self._config, task)
 
@@ -200,50 +158,25 @@ class LoopTrainer:
     def _run(self, burst: Burst, stop_rule: StopRule | None = None) -> Trace:
         # An earlier sweep did not know of the loop's own warm-up, and left it at its default.
         settings = burst.settings
-        given = settings if burst.rule >= WARMUP_RULE else replace(settings, warmup_steps=self._usual.warmup_steps)
+        given = settings if burst.rule >= WARMUP_RULE else replace(settings, warmup_steps=self._call.usual.warmup_steps)
         return replace(self._train(given, burst.seed, burst.steps, stop_rule), warmup_steps=settings.warmup_steps)
-
-    def _is_required(self, name: str) -> bool:
-        return self._parameters[name].default is inspect.Parameter.empty
-
-    def _is_given(self, parameter: str) -> bool:
-        """Whether a setting reaches the loop, by this name."""
-        return not self._by_name or parameter in self._parameters or self._takes_any_keyword
-
-    @property
-    def _takes_any_keyword(self) -> bool:
-        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
 
     def _losses(self, settings: Settings, steps: int) -> Floats:
         return self._train(settings, self._config.seed, steps).losses
 
-    def _repeats(self, losses: Floats, settings: Settings) -> bool:
+    def _repeats(self, losses: Floats, settings: Settings, rounding: float) -> bool:
         """Whether other settings give these same finite losses. If they make the loop raise, they took effect."""
         with contextlib.suppress(Exception):
             steps = min(EFFECT_STEPS, self._config.steps)
-            return bool(np.isfinite(losses).all()) and np.array_equal(losses, self._losses(settings, steps))
+            same = _difference(losses, self._losses(settings, steps)) <= ROUNDING_MARGIN * rounding
+            return bool(np.isfinite(losses).all()) and same
         return False
 
-    def _bind(self, settings: Settings, seed: int, steps: int) -> Any:
-        signature = inspect.signature(self._function)
-        named = {"seed": seed, "steps": steps}
-        self._given = LoopSettings(
-            settings.named() | ({WARMUP.name: settings.warmup_steps} if self._takes_warmup else {})
-        )
-        keywords = {name.removeprefix(OPTIMIZER): value for name, value in self._given.items()}
-        if self._by_name:
-            return signature.bind(**{n: v for n, v in keywords.items() if self._is_given(n)}, **named)
-        keywords = {name: value for name, value in keywords.items() if name in self._parameters}
-        if named.keys() <= self._parameters.keys():
-            return signature.bind(self._given, **named, **keywords)
-        return signature.bind(self._given, seed, steps, **keywords)
-
     def _train(self, settings: Settings, seed: int, steps: int, stop_rule: StopRule | None = None) -> Trace:
-        arguments = self._bind(settings, seed, steps)
         rows: list[tuple[float, ...]] = []
         with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
             try:
-                loop = iter(self._function(*arguments.args, **arguments.kwargs))
+                loop = iter(self._call(settings, seed, steps))
                 stack.callback(getattr(loop, "close", lambda: None))
                 for yielded in itertools.islice(loop, steps):
                     rows.append(self._numbers(yielded))

@@ -30,6 +30,7 @@ TASKS = [Inspect(workers=number) for number in range(12)]
         ([(8, 0), (16, 4), (8, 1)], {}, False, (5, "GPU", 1, 4)),
         ([(12, 2)], {"workers_per_gpu": 3}, True, (6, "GPU", 0.3333, 2)),
         ([(12, 2)], {"workers": 3}, True, (3, "GPU", 0.5, 3)),
+        ([(4, 1)], {"workers_per_gpu": 0}, False, (4, "CPU", 1, 1)),
         ([(8, 1)], {"workers": 8}, False, (8, "GPU", 1, 8)),
         ([(8, 1)], {"workers": 8, "workers_per_gpu": 2}, False, (8, "GPU", 0.5, 4)),
     ],
@@ -40,7 +41,8 @@ def test_the_workers_that_a_cluster_holds(nodes, config, private, expected):
 
 
 @pytest.mark.parametrize(
-    ("config", "count", "share"), [({}, 1, 1), ({"workers": 8}, 8, 1), ({"workers_per_gpu": 4}, 4, 0.25)]
+    ("config", "count", "share"),
+    [({}, 1, 1), ({"workers": 8}, 8, 1), ({"workers_per_gpu": 4}, 4, 0.25), ({"workers_per_gpu": 0}, 0, 1)],
 )
 def test_the_workers_that_wait_for_an_autoscalers_first_card(config, count, share):
     assert awaited_gpus(Config(workload="w", **config)) == Slots(count=count, kind="GPU", share=share, threads=None)

@@ -115,3 +115,18 @@ def test_divergence_that_raises_is_never_called_safe(tmp_path, message, outcome)
     )
     assert result.outcomes[outcome] > 10
     assert not any(result.check(learning_rate=0.015 * size, batch_size=size).safe for size in (8, 32, 128))
+
+
+@pytest.mark.parametrize(
+    ("noise", "inert", "unseeded"), [(1e-7, ["clip"], False), (0.1, [], True)], ids=["GPU", "seed"]
+)
+def test_rounding_is_not_taken_for_an_ignored_seed_and_hides_no_unused_setting(noise, inert, unseeded):
+    random = np.random.default_rng(0)
+
+    def rounds(settings, seed, steps):
+        for step in range(steps):
+            loss = settings["init_scale"] / settings.batch_size + settings.learning_rate * step
+            yield loss * (1 + noise * random.normal())
+
+    profile = profile_of(runner_for(rounds))
+    assert (list(profile.inert), any("ignores its seed" in note for note in profile.notes)) == (inert, unseeded)
