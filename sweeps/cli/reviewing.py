@@ -14,10 +14,10 @@ from sweeps.folder import SweepFolder
 from sweeps.folder.paths import MlflowLink
 from sweeps.jobs.finding import find_folder
 from sweeps.system.credentials import public_uri
-from sweeps.tracking.store import is_missing, sqlite_file
+from sweeps.tracking.store import database_port, is_missing, is_on_this_disk, linked_uri
 
 app = typer.Typer()
-# Without this MLflow opens with its menus for language-model applications.
+# Without this a server that is not ours opens with its menus for language-model applications.
 TRAINING_VIEW = "workflowType=machine_learning"
 
 
@@ -51,11 +51,13 @@ def _store(folder: SweepFolder) -> tuple[str, MlflowLink]:
     instead = f" Its report needs no server: {report}" if report.is_file() else ""
     if not (link := folder.link):
         raise InputError(f"The sweep in {folder} has no MLflow run yet. `stability resume` uploads it.{instead}")
-    store = link.tracking_uri
+    store = linked_uri(folder) or link.tracking_uri
     if is_missing(store):
         raise InputError(f"The sweep's MLflow store, {store}, is gone. Move it back there.{instead}")
-    if sqlite_file(store) or store.startswith(("http:", "https:")):
+    if is_on_this_disk(store) or store.startswith(("http:", "https:")):
         return store, link
+    if not database_port(store):
+        raise InputError(f"{store} has pages of its own. Open run {link.run_id} there.{instead}")
     # A database's password is never stored with the sweep.
     named = os.environ.get("MLFLOW_TRACKING_URI", "")
     return named if public_uri(named) == store else store, link

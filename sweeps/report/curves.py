@@ -54,7 +54,7 @@ def _panel(ledger: Ledger, name: str, meaning: str, records: list[Record]) -> Cu
     traces = [(record, _averaged(trace.losses)) for record in shown if (trace := ledger.trace(record.burst.number))]
     constants = [c for record in shown if (c := record.observation.constant_loss) is not None]
     constant = [float(np.median(constants))] if constants else []
-    scale, ticks = _loss_scale(np.concatenate([constant, *(losses for _, (_, losses) in traces)]))
+    scale, ticks = loss_scale(np.concatenate([constant, *(losses for _, (_, losses) in traces)]))
     # Bursts that broke early would otherwise huddle at the left.
     steps = max(record.steps_run for record in shown) or 1
     return CurvePanel(
@@ -88,7 +88,7 @@ def _averaged(losses: Floats) -> tuple[Floats, Floats]:
     return np.add.reduceat(steps, starts) / counts, np.add.reduceat(bounded, starts) / counts
 
 
-def _loss_scale(losses: Floats) -> tuple[Callable[[float], float], list[Tick]]:
+def loss_scale(losses: Floats) -> tuple[Callable[[float], float], list[Tick]]:
     """A log scale, or a linear one for a loss that goes below zero."""
     low, high = (float(losses.min()), float(losses.max())) if len(losses) else (1.0, 1.0)
     if low >= 0 and high > SMALLEST:

@@ -1,6 +1,7 @@
 """How far a change of each setting moves the edge."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from stability import Boundary, Settings
 from stability.boundary import BAND
 from stability.settings import SLICE_NAMES, show
+from sweeps.report.scales import LogScale
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,11 @@ class Effect:
         if self.factor > 1:
             return f"{self.change} raises the edge {_times(self.factor, self.low, self.high)}."
         return f"{self.change} lowers the edge {_times(1 / self.factor, 1 / self.high, 1 / self.low)}."
+
+
+def factor_scale(effects: Sequence[Effect]) -> LogScale:
+    """An axis with room for every interval, and for halving and doubling."""
+    return LogScale(min([0.5, *(e.low / 1.3 for e in effects)]), max([2, *(e.high * 1.3 for e in effects)]))
 
 
 def _times(*factors: float) -> str:

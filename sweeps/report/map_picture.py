@@ -79,8 +79,12 @@ def _dots(axes: Axes, maps: Maps, index: int, held: Sequence[int]) -> None:
         xs, ys = np.array([dot.xs for dot in dots]), np.array([dot.y for dot in dots])
         near = (np.delete(np.abs(xs - centre), index, axis=1) <= NEAR).all(axis=1)
         style: dict[str, Any] = {"color": palette.OUTCOME_COLOURS[outcome], "markeredgewidth": 0, "clip_on": False}
-        axes.plot(xs[~near, index], ys[~near], shape, markersize=4, alpha=FADED, **style)
-        axes.plot(xs[near, index], ys[near], shape, markersize=5.5, **style)
+        hollow = style | {"markerfacecolor": "white", "markeredgewidth": 0.9}
+        weak = np.array([dot.weak for dot in dots])
+        for these, look in ((weak, hollow), (~weak, style)):
+            faint, solid = these & ~near, these & near
+            axes.plot(xs[faint, index], ys[faint], shape, markersize=4, alpha=FADED, zorder=2, **look)
+            axes.plot(xs[solid, index], ys[solid], shape, markersize=5.5, zorder=3, **look)
 
 
 def _marks(axes: Axes, maps: Maps, index: int, held: Sequence[int]) -> None:
@@ -102,6 +106,7 @@ def _legend(maps: Maps) -> list[Any]:
         Line2D([], [], color=palette.INK, linewidth=1.8, label="edge: half diverge"),
         Line2D([], [], color=palette.INK, linewidth=0.8, linestyle="--", label="its 90% interval"),
     ]
+    weak = Line2D([], [], marker="o", linestyle="", color=palette.LIGHT["stable"], mfc="white", label="learned little")
     names = {"yours": "your settings", "recommended": "recommended"}
     return [
         *reversed([Patch(facecolor=shade, label=f"risk over {level:.0%}") for level, shade in shades]),
@@ -116,4 +121,5 @@ def _legend(maps: Maps) -> list[Any]:
             for outcome, shape in palette.OUTCOME_SHAPES.items()
             if outcome in outcomes
         ),
+        *([weak] if any(dot.weak for dot in maps.dots) else []),
     ]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stability import Axis, Boundary, Outcome, Recommendation, Settings
+from stability.observation import CLEAR_GAIN
+from stability.outcome import gain
 from stability.settings import SLICE_NAMES, round_down, show
 from sweeps.answer.answer import Answer
 from sweeps.folder import Record
@@ -76,6 +78,7 @@ class Dot:
     y: float
     xs: list[float]
     words: str
+    weak: bool  # stable, but its loss ended near a constant's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,9 +240,24 @@ def _dot(boundary: Boundary, record: Record, scale: LogScale) -> Dot:
     for name in SLICE_NAMES:
         axis, value = getattr(boundary.space, name), getattr(settings, name)
         xs.append(round(_x(axis, value) + (0.0 if axis.continuous and value is not None else aside), 3))
-    return Dot(outcome=record.outcome, y=scale(settings.learning_rate), xs=xs, words=describe_burst(record))
+    weak = record.outcome is Outcome.STABLE and (gained := gain_of(record)) is not None and gained < CLEAR_GAIN
+    return Dot(outcome=record.outcome, y=scale(settings.learning_rate), xs=xs, words=describe_burst(record), weak=weak)
+
+
+def gain_of(record: Record) -> float | None:
+    """The share of a constant output's loss that a burst removed, if both losses are known."""
+    final, constant = record.observation.final_loss, record.observation.constant_loss
+    return None if final is None or constant is None else gain(final, constant)
 
 
 def describe_burst(record: Record) -> str:
     step = "" if record.failure_step is None else f" at step {record.failure_step}"
-    return f"Burst {record.burst.number}, {record.outcome}{step}: {record.burst.settings}"
+    gained = gain_of(record) if record.outcome is Outcome.STABLE else None
+    loss = "" if gained is None else f", {gained:.0%} below a constant's loss"
+    return f"Burst {record.burst.number}, {record.outcome}{step}{loss}: {record.burst.settings}"
+
+
+def rates_run(records: Sequence[Record]) -> str:
+    """The rates that bursts had. They gather at the edge, so the range that was allowed can be far wider."""
+    rates = [record.burst.settings.learning_rate for record in records if record.burst.phase is not Phase.CONFIRM]
+    return " to ".join(dict.fromkeys(show(rate) for rate in (min(rates), max(rates))))

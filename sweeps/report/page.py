@@ -1,23 +1,23 @@
 """`report.html`, one page that needs no network, and the same pictures as PNG files."""
 
-import base64
 import dataclasses
-import json
 from collections import Counter
 from typing import Any
 
-import jinja2
-
+from stability.observation import CLEAR_GAIN
 from stability.settings import SETTING_NAMES
 from sweeps.answer.answer import Answer
-from sweeps.answer.summary import headline, summary
+from sweeps.answer.summary import Section, headline, summary
 from sweeps.folder import Ledger, SweepFolder, write_whole
 from sweeps.folder.paths import PICTURES
 from sweeps.report import palette, pictures
+from sweeps.report.alert import alert_of
+from sweeps.report.charts import calibration_chart, failures_chart
 from sweeps.report.curves import curve_panels
-from sweeps.report.effects import effects_at
+from sweeps.report.effects import effects_at, factor_scale
 from sweeps.report.map_picture import map_picture
-from sweeps.report.maps import NEAR, Maps, maps_of
+from sweeps.report.maps import NEAR, Maps, maps_of, rates_run
+from sweeps.report.rendering import render
 from sweeps.report.zones import RISK_LEVELS
 from sweeps.tasks import Phase
 
@@ -25,18 +25,9 @@ MAP, CURVES, EFFECTS, CALIBRATION, DIAGNOSIS = PICTURES
 LISTED_ERRORS = 5
 # The characters of a sweep's name that fit in a picture's title.
 TITLE_NAME = 32
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("sweeps.report"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.filters["data_uri"] = lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}"
-_TEMPLATES.policies["json.dumps_function"] = lambda value, **_: json.dumps(
-    value, default=_fields, allow_nan=False, separators=(",", ":")
-)
+# The page has the summary's sections under its headline, these last. It gives the others places of their own.
+LAST_SECTIONS = ("Yours", "Edge", "Drift")
+PLACED_SECTIONS = ("Swept", "Note")
 
 
 def write_report(folder: SweepFolder) -> None:
@@ -62,17 +53,24 @@ def write_report(folder: SweepFolder) -> None:
             (folder.path / name).write_bytes(picture)
         else:
             (folder.path / name).unlink(missing_ok=True)
-    page = _TEMPLATES.get_template("report.html").render(
+    alert, sections = alert_of(result), summary(result)
+    said = (*PLACED_SECTIONS, *["Use"] * bool(recommendation), *["Yours"] * bool(alert))
+    page = render(
+        "report.html",
         result=result,
         headline=headline(result, recommendation),
-        sections=summary(result),
-        recommendation=recommendation,
+        alert=alert,
+        sections=sections,
+        opening=sorted((s for s in sections if not s.code and s.title not in said), key=_rank),
         maps=maps,
         effects=effects,
+        factors=factor_scale(effects),
         calibration=calibration,
+        calibration_chart=calibration and calibration_chart(calibration),
+        failures_chart=failures_chart(bursts, result.steps),
+        rates_run=rates_run(records),
+        clear_gain=CLEAR_GAIN,
         errors=Counter(r.failure.message for r in records if r.failure).most_common(LISTED_ERRORS),
-        pictures=drawn,
-        palette=palette,
         setting_names=SETTING_NAMES,
         levels=RISK_LEVELS,
         plots={"maps": maps, "views": maps.views, "curves": panels, "near": NEAR, "shapes": palette.OUTCOME_SHAPES},
@@ -87,7 +85,9 @@ def notebook_view(result: Answer) -> str:
         with Ledger(result.folder) as opened:
             records = opened.settled_records()
     recommendation = result.recommend()
-    return _TEMPLATES.get_template("notebook.html").render(
+    return render(
+        "notebook.html",
+        alert=alert_of(result),
         headline=headline(result, recommendation),
         sections=summary(result),
         picture=_map(result, maps_of(result, recommendation, records)),
@@ -100,5 +100,5 @@ def _map(result: Answer, maps: Maps) -> bytes:
     return map_picture(maps, f"{name}: where training diverges within {result.steps:,} steps")
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+def _rank(section: Section) -> int:
+    return LAST_SECTIONS.index(section.title) if section.title in LAST_SECTIONS else -1

@@ -35,3 +35,20 @@ UNKNOWN = "#e6e6e6"
 INK = "#1c1c1c"
 HATCH = "#7d8b94"
 YOURS, RECOMMENDED = "#ffffff", "#f0e442"
+
+# The pages' colours, by the names that their style sheet uses.
+LIGHT = {
+    **{"paper": "#ffffff", "panel": "#f4f5f6", "rule": "#d4d4d4", "ink": INK, "quiet": "#555555", "alarm": "#a8200d"},
+    **{"safe": SAFE, "unsure": UNSURE, "unknown": UNKNOWN, "hatch": HATCH, "a": "#0072b2", "b": "#c45100"},
+    **{"yours": YOURS, "recommended": RECOMMENDED, "outline": INK},
+    **{f"risk{level}": shade for level, shade in enumerate(RISK_SHADES)},
+    **{str(outcome): colour for outcome, colour in OUTCOME_COLOURS.items()},
+}
+# The same hues. Here a higher risk is brighter, and the marks are light.
+DARK = LIGHT | {
+    **{"paper": "#16181b", "panel": "#24272c", "rule": "#44484e", "ink": "#e8e8e8", "quiet": "#b0b4ba"},
+    **{"safe": "#17405e", "unsure": "#1d1f22", "unknown": "#3a3c40", "a": "#6cc0f5", "b": "#ffa35c"},
+    **{"risk0": "#3d2c12", "risk1": "#553712", "risk2": "#6e4210", "risk3": "#874c0d", "risk4": "#9f560a"},
+    **{"stable": "#6cc0f5", "slow": "#bdbdbd", "collapsed": "#ffc9a3", "exploded": "#ffb3e0"},
+    **{"non_finite": "#ffffff", "error": "#5fe0b8"},
+}

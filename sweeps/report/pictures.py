@@ -5,22 +5,21 @@ import textwrap
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import betaincinv
 
-from stability.boundary import BAND
+from stability import Outcome
 from stability.calibration import Calibration
 from stability.diagnosis import Diagnosis
 from sweeps.folder import Record
 from sweeps.report import palette
 from sweeps.report.canvas import Figure, LineCollection, png, styled, unit_axes
+from sweeps.report.chart import PERCENT_TICKS
+from sweeps.report.charts import failure_counts, observed_shares
 from sweeps.report.curves import CurvePanel
-from sweeps.report.effects import Effect
-from sweeps.report.scales import LogScale
+from sweeps.report.effects import Effect, factor_scale
 
 BLUE, GREY = "#0072b2", "#6b6b6b"
 PANELS_ACROSS = 3
-# The first step of each bar that counts failures.
-STEP_BINS = (0, 3, 10, 30, 100, 300, 1_000, 3_000, 10_000, 30_000)
+HATCHES = {Outcome.EXPLODED: "//", Outcome.NON_FINITE: ".."}
 
 
 @styled()
@@ -49,7 +48,7 @@ def effects_picture(effects: Sequence[Effect]) -> bytes:
     height = 1.2 + 0.38 * len(effects)
     figure = Figure(figsize=(7.6, height))
     axes = figure.add_axes((0.47, 0.6 / height, 0.49, 1 - 1.05 / height))
-    scale = LogScale(min(0.5, *(e.low / 1.3 for e in effects)), max(2, *(e.high * 1.3 for e in effects)))
+    scale = factor_scale(effects)
     rows = [1 - (index + 0.5) / len(effects) for index in range(len(effects))]
     for y, effect in zip(rows, effects, strict=True):
         colour = BLUE if effect.clear else GREY
@@ -68,14 +67,10 @@ def calibration_picture(calibration: Calibration) -> bytes:
     figure = Figure(figsize=(5, 4))
     axes = figure.add_axes((0.16, 0.14, 0.8, 0.74))
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, linestyle="--")
-    for one in calibration.bins:
-        failed, survived, tail = one.diverged, one.bursts - one.diverged, (1 - BAND) / 2
-        low = betaincinv(failed, survived + 1, tail) if failed else 0.0
-        high = betaincinv(failed + 1, survived, 1 - tail) if survived else 1.0
-        axes.plot([one.predicted] * 2, [low, high], color=BLUE, linewidth=1.5)
-        axes.plot([one.predicted], [failed / one.bursts], "o", color=BLUE)
-    ticks = [(share, f"{share:.0%}") for share in (0, 0.25, 0.5, 0.75, 1)]
-    unit_axes(axes, across=ticks, up=ticks)
+    for predicted, share, low, high in observed_shares(calibration):
+        axes.plot([predicted] * 2, [low, high], color=BLUE, linewidth=1.5)
+        axes.plot([predicted], [share], "o", color=BLUE)
+    unit_axes(axes, across=PERCENT_TICKS, up=PERCENT_TICKS)
     axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03), xlabel="predicted risk", ylabel="diverged (90% interval)")
     figure.text(0.02, 0.93, "Calibration on held-out bursts (dashed: perfect)", fontweight="bold")
     return png(figure)
@@ -85,16 +80,13 @@ def calibration_picture(calibration: Calibration) -> bytes:
 def diagnosis_picture(diagnosis: Diagnosis, bursts: Sequence[Record], steps: int) -> bytes:
     figure = Figure(figsize=(7, 3.4))
     axes = figure.add_axes((0.1, 0.16, 0.68, 0.56))
-    starts = [start for start in STEP_BINS if start < steps]
+    bounds, failures = failure_counts(bursts, steps)
+    starts, ends = bounds[:-1], bounds[1:]
     stacked = np.zeros(len(starts))
-    for (outcome, colour), hatch in zip(
-        ((o, c) for o, c in palette.OUTCOME_COLOURS.items() if o.diverged), ("", "//", ".."), strict=True
-    ):
-        if failed := [r.failure_step for r in bursts if r.outcome is outcome and r.failure_step is not None]:
-            counts, _ = np.histogram(failed, [*starts, steps])
-            axes.bar(range(len(starts)), counts, bottom=stacked, color=colour, hatch=hatch, ec="white", label=outcome)
-            stacked += counts
-    ends = [*starts[1:], steps]
+    for outcome, counts in failures.items():
+        colour, hatch = palette.OUTCOME_COLOURS[outcome], HATCHES.get(outcome)
+        axes.bar(range(len(starts)), counts, bottom=stacked, color=colour, hatch=hatch, ec="white", label=outcome)
+        stacked += counts
     axes.set_xticks(range(len(starts)), [f"{start}-{end - 1}" for start, end in zip(starts, ends, strict=True)])
     axes.set(xlim=(-0.6, len(starts) - 0.4), xlabel="step at which the burst went wrong", ylabel="bursts")
     axes.set_ylim(0, max(stacked.max() * 1.05, 1))

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from mlflow.exceptions import MlflowException
 
@@ -18,7 +19,7 @@ from stability import Boundary, Settings
 from stability.boundary import DEFAULT_RISK
 from stability.longer_runs import with_longer_runs
 from stability.recommendation import Confirmation
-from stability.settings import SETTING_NAMES
+from stability.settings import SETTING_NAMES, SETTINGS, Setting
 
 NUMBERS = ("risk", "risk_upper_bound", "edge_learning_rate", "max_safe_learning_rate")
 ANSWERS = ("safe", *NUMBERS, "too_slow", "reason")
@@ -30,32 +31,55 @@ class BoundaryModel:
     def __init__(self, boundary: Boundary, present: Settings, failed: Sequence[Confirmation]) -> None:
         self._boundary, self._present, self._failed = boundary, present, failed
 
-    def predict(self, model_input: pd.DataFrame, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
+    def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
         risk = (params or {}).get("risk", DEFAULT_RISK)
         if not 0 < risk < 1:
-            raise MlflowException.invalid_parameter_value(
-                f"risk: expected a chance between 0 and 1, such as 0.05, got {risk}."
-            )
-        verdicts = [self._boundary.check(self._settings(row), risk=risk) for row in model_input.to_dict("records")]
+            raise _refusal(f"risk: expected a chance between 0 and 1, such as 0.05, got {risk}.")
+        asked = _table(model_input)
+        verdicts = [self._boundary.check(self._settings(row), risk=risk) for row in asked.to_dict("records")]
         verdicts = [with_longer_runs(verdict, self._failed) if verdict.safe else verdict for verdict in verdicts]
         # As objects, unknown numbers stay None, and are served as null and not as NaN, which is not JSON.
-        # MLflow drops a misspelt column before it gets here, so the answer says which settings were judged.
         rows = [[*(getattr(verdict, name) for name in ANSWERS), str(verdict.settings)] for verdict in verdicts]
-        answers = pd.DataFrame(rows, columns=[*ANSWERS, "settings"], index=model_input.index, dtype=object)
+        answers = pd.DataFrame(rows, columns=[*ANSWERS, "settings"], index=asked.index, dtype=object)
         known = {name: float for name in NUMBERS if answers[name].notna().all()}
         return answers.astype({"safe": bool, "too_slow": bool} | known)
 
     def _settings(self, row: Mapping[str, Any]) -> Settings:
-        given: dict[str, Any] = {name: row[name] for name in SETTING_NAMES if not pd.isna(row.get(name))}
-        given.setdefault("learning_rate", math.nan)
-        for name, value in given.items():
-            if not 0 < value < math.inf:
-                raise MlflowException.invalid_parameter_value(f"{name}: expected a finite number above 0, got {value}.")
-        if "batch_size" in given:
-            given["batch_size"] = int(given["batch_size"])
+        if unknown := [name for name in row if name not in SETTING_NAMES]:
+            raise _refusal(f"There is no setting {unknown[0]!r}; the columns are {', '.join(SETTING_NAMES)}.")
+        given = {s.name: _value(s, row[s.name]) for s in SETTINGS if not pd.isna(row.get(s.name))}
+        if "learning_rate" not in given:
+            raise _refusal("learning_rate: expected a finite number above 0, got none.")
         if "clip" in row:
             given.setdefault("clip", None)
         return replace(self._present, **given)
+
+
+def _table(given: Any) -> pd.DataFrame:
+    """A data frame, a list of rows, one row, or columns by name."""
+    try:
+        one_row = isinstance(given, Mapping) and all(np.ndim(value) == 0 for value in given.values())
+        return pd.DataFrame([given] if one_row else given).map(lambda cell: np.asarray(cell).item())
+    except (TypeError, ValueError) as error:
+        raise _refusal(f"Expected a table with a column for each setting, and a number in each cell: {error}") from None
+
+
+def _value(setting: Setting, cell: Any) -> Any:
+    if setting.can_be_off and cell == "off":
+        return None
+    try:
+        value = math.nan if isinstance(cell, bool) else float(cell)
+    except (TypeError, ValueError):
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise _refusal(f"{setting.name}: expected a finite number above 0, got {cell!r}.")
+    if setting.whole and not value.is_integer():
+        raise _refusal(f"{setting.name}: expected a whole number, got {cell!r}.")
+    return int(value) if setting.whole else value
+
+
+def _refusal(message: str) -> Any:
+    return MlflowException.invalid_parameter_value(message)
 
 
 def _load_pyfunc(path: str) -> BoundaryModel:

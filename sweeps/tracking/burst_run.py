@@ -6,16 +6,19 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from stability import Outcome, Trace
-from stability.settings import show
-from stability.space import Floats
+from stability import Outcome, Settings, Space, Trace
+from stability.settings import SETTING_NAMES, show
+from stability.space import OFF_DISTANCE, Floats
 from sweeps.folder import Record
+from sweeps.report.maps import gain_of
 
 BURST_TAG = "burst"
 PARENT_TAG = "mlflow.parentRunId"
 # Each point is a row in MLflow's database. The ledger keeps every step.
 CURVE_POINTS = 40
 MAX_MESSAGE = 2000
+# The value of `diverged` for a crash, and for the sweep's own run. MLflow would draw a missing one above 1.
+NOT_MEASURED = -1
 
 Point = tuple[str, float, int]  # a metric's name, value and step
 
@@ -31,7 +34,7 @@ class Child:
     points: list[Point]  # each metric's in the order of its steps
 
     @classmethod
-    def of(cls, record: Record, trace: Trace | None, *, parent_id: str, parent_start: int) -> "Child":
+    def of(cls, record: Record, trace: Trace | None, *, parent_id: str, parent_start: int, space: Space) -> "Child":
         burst, observation = record.burst, record.observation
         tags = {
             PARENT_TAG: parent_id,
@@ -43,11 +46,11 @@ class Child:
             "error": record.failure.message[:MAX_MESSAGE] if record.failure else None,
         }
         numbers = {
-            "diverged": None if record.outcome is Outcome.ERROR else record.outcome.diverged,
+            "diverged": NOT_MEASURED if record.outcome is Outcome.ERROR else record.outcome.diverged,
             "failure_step": record.failure_step,
             "final_loss": observation.final_loss,
-            # MLflow's parallel coordinates have no log axes.
-            "log10_learning_rate": math.log10(burst.settings.learning_rate),
+            "gain": None if record.outcome.diverged else gain_of(record),
+            **_logs(burst.settings, space),
         }
         points: list[Point] = [(name, float(value), 0) for name, value in numbers.items() if value is not None]
         if trace:
@@ -65,6 +68,16 @@ class Child:
             tags={name: str(value) for name, value in tags.items() if value is not None},
             points=points,
         )
+
+
+def _logs(settings: Settings, space: Space) -> dict[str, float]:
+    """MLflow's parallel coordinates have no log axes, and draw a param as text labels if one run has it "off"."""
+    logs = {}
+    for name in SETTING_NAMES:
+        axis, value = getattr(space, name), getattr(settings, name)
+        off = axis.high * math.exp(OFF_DISTANCE) if axis.points else 1.0
+        logs[f"log10_{name}"] = math.log10(off if value is None else value)
+    return logs
 
 
 def _curve(name: str, values: Floats, steps: np.ndarray, failure_step: int | None) -> Iterator[Point]:

@@ -4,18 +4,21 @@ import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Literal
 
 import numpy as np
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+from mlflow.entities import Metric, Param, Run, RunTag
 
 from stability import Boundary
 from sweeps.answer.answer import Answer
 from sweeps.folder import Ledger, Record
 from sweeps.tasks import Phase
 from sweeps.tracking.burst_run import BURST_TAG, PARENT_TAG, Child
+from sweeps.tracking.connection import every
 from sweeps.tracking.sqlite_insert import insert_children
+from sweeps.tracking.store import is_on_this_disk
 
 # Children are prepared and written this many at a time, which bounds memory and the time that a store is locked.
 GROUP = 250
@@ -47,7 +50,9 @@ def log_children(
     """Create the missing children, finish or relabel those that need it, and drop those that lost their place."""
     wanted = {str(record.burst.number): record for record in chosen(records, result.boundary, limit)}
     existing: dict[str, Run] = {}
-    for run in _children_of(client, parent):
+    query = f"tags.`{PARENT_TAG}` = '{parent.info.run_id}'"
+    # All pages are read first, since deleting a run would shift them.
+    for run in list(every(client.search_runs, [parent.info.experiment_id], query)):
         if (number := run.data.tags.get(BURST_TAG)) is None:
             continue
         if number in wanted and number not in existing:
@@ -56,12 +61,13 @@ def log_children(
             client.delete_run(run.info.run_id)
 
     due = [(record, existing.get(n)) for n, record in wanted.items() if not _up_to_date(existing.get(n), record)]
-    run_id, began = parent.info.run_id, parent.info.start_time
-    remote = client.tracking_uri.startswith(("http:", "https:"))
+    child_of = partial(
+        Child.of, parent_id=parent.info.run_id, parent_start=parent.info.start_time, space=result.boundary.space
+    )
+    remote = not is_on_this_disk(client.tracking_uri)
     for start in range(0, len(due), GROUP):
         group = [
-            (Child.of(record, ledger.trace(record.burst.number), parent_id=run_id, parent_start=began), run)
-            for record, run in due[start : start + GROUP]
+            (child_of(record, ledger.trace(record.burst.number)), run) for record, run in due[start : start + GROUP]
         ]
         if insert_children(client.tracking_uri, parent, [child for child, run in group if run is None]):
             group = [(child, run) for child, run in group if run is not None]
@@ -70,15 +76,6 @@ def log_children(
             list(pool.map(lambda pair: _log(client, parent, *pair), group))
         finally:
             pool.shutdown(cancel_futures=True)
-
-
-def _children_of(client: MlflowClient, parent: Run) -> list[Run]:
-    query, token, found = f"tags.`{PARENT_TAG}` = '{parent.info.run_id}'", None, []
-    while True:
-        page = client.search_runs([parent.info.experiment_id], query, ViewType.ACTIVE_ONLY, page_token=token)
-        found += list(page)
-        if not (token := page.token):
-            return found
 
 
 def _up_to_date(run: Run | None, record: Record) -> bool:

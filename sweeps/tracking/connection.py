@@ -3,8 +3,10 @@
 import json
 import os
 import socket
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import requests
@@ -12,14 +14,20 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
+from mlflow.utils.databricks_utils import get_databricks_host_creds
+from mlflow.utils.rest_utils import http_request_safe
 
-from sweeps.errors import SweepError
+from sweeps.errors import InputError, SweepError
 from sweeps.folder import Ledger, SweepFolder, write_whole
 from sweeps.folder.paths import MlflowLink
 from sweeps.system.credentials import public_uri
 from sweeps.tracking import store
+from sweeps.tracking.moved_store import follow_move
+from sweeps.tracking.rate_limit import wait_out_rate_limits
 
 DEFAULT_EXPERIMENT = "stability-sweep"
+OTHER_EXPERIMENT = "Name another as `experiment`, under `mlflow:` in the config."
+DATABRICKS_USER = "/api/2.0/preview/scim/v2/Me"
 # Without it, MLflow shows the experiment as one of generative AI.
 EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 SWEEP_ID_TAG = "stability.sweep_id"
@@ -28,11 +36,9 @@ STATE_TAG = "stability.state"
 BURSTS_TAG = "stability.bursts_done"
 DRIVER_TAG = "stability.driver"
 HEARTBEAT_TAG = "stability.heartbeat"
-ARTIFACTS = "mlflow-artifacts"
 PROBE_SECONDS = 5.0
 # What a proxy answers for a server that is down.
 GATEWAY_ERRORS = (502, 503, 504)
-DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
 
 
 class UnreachableError(SweepError):
@@ -45,6 +51,8 @@ def connect(*, probe_seconds: float = PROBE_SECONDS) -> MlflowClient:
     _probe(uri, probe_seconds)
     if file := store.sqlite_file(uri):
         _create_database(file)
+        follow_move(file)
+    wait_out_rate_limits()
     return MlflowClient(uri, registry_uri=uri)
 
 
@@ -55,8 +63,8 @@ def _probe(uri: str, seconds: float) -> None:
             status = requests.get(f"{uri.rstrip('/')}/health", timeout=seconds).status_code
             if status in GATEWAY_ERRORS:
                 raise UnreachableError(f"HTTP status {status}")
-        elif parts.hostname and (port := parts.port or DATABASE_PORTS.get(parts.scheme.partition("+")[0])):
-            socket.create_connection((parts.hostname, port), timeout=seconds).close()
+        elif (usual := store.database_port(uri)) and parts.hostname:
+            socket.create_connection((parts.hostname, parts.port or usual), timeout=seconds).close()
     except requests.exceptions.SSLError:
         pass  # something answers, and MLflow has TLS settings of its own
     except (requests.Timeout, TimeoutError):
@@ -78,7 +86,7 @@ def _create_database(path: Path) -> None:
             for leftover in (partial, partial.with_name(f"{partial.name}-journal")):
                 leftover.unlink(missing_ok=True)
             # A client would paste the working directory into SQL, which an apostrophe in it breaks.
-            SqlAlchemyStore(store.sqlite_uri(partial), path.with_name(ARTIFACTS).as_uri())  # type: ignore[no-untyped-call]
+            SqlAlchemyStore(store.sqlite_uri(partial), path.with_name(store.ARTIFACTS).as_uri())  # type: ignore[no-untyped-call]
             partial.replace(path)
 
 
@@ -89,15 +97,25 @@ def open_run(client: MlflowClient, folder: SweepFolder) -> Run:
     with FileLock(folder.link_lock):  # a killed driver's publisher may still be at it
         run = run_by_id(client, folder.run_id)
         if run is None:
-            experiment = experiment_id(client, config["mlflow"].get("experiment") or DEFAULT_EXPERIMENT)
-            found = client.search_runs([experiment], f"tags.`{SWEEP_ID_TAG}` = '{sweep_id}'", max_results=1)
-            run = (
-                found[0]
-                if found
-                else client.create_run(experiment, run_name=folder.path.name, tags={SWEEP_ID_TAG: sweep_id})
+            experiment = experiment_id(client, config["mlflow"].get("experiment"))
+            found = every(client.search_runs, [experiment], f"tags.`{SWEEP_ID_TAG}` = '{sweep_id}'")
+            run = next(found, None) or client.create_run(
+                experiment, run_name=folder.path.name, tags={SWEEP_ID_TAG: sweep_id}
             )
+        else:
+            _refuse_moved_file_store(client, run.info.experiment_id)
         link(folder, run)
     return run
+
+
+def every(search: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
+    """What one of MLflow's searches finds, on all its pages. Even an empty page may have a next one."""
+    token = None
+    while True:
+        page = search(*arguments, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
 
 
 def run_by_id(client: MlflowClient, run_id: str | None) -> Run | None:
@@ -117,16 +135,32 @@ def link(folder: SweepFolder, run: Run) -> None:
         write_whole(folder.link_file, json.dumps(asdict(found)))
 
 
-def experiment_id(client: MlflowClient, name: str) -> str:
-    file = store.sqlite_file(os.environ[store.VARIABLE])
+def experiment_id(client: MlflowClient, name: str | None = None) -> str:
+    """That of the experiment with this name, or of the default one. It is created if need be."""
+    uri, name = os.environ[store.VARIABLE], name or DEFAULT_EXPERIMENT
+    if uri.startswith("databricks") and not name.startswith("/"):
+        # There a name is a path in the workspace. The user's own folder is the one that others cannot read.
+        user = http_request_safe(get_databricks_host_creds(uri), DATABRICKS_USER, "GET").json()  # type: ignore[no-untyped-call]
+        name = f"/Users/{user['userName']}/{name}"
+    if experiment := client.get_experiment_by_name(name):
+        _refuse_moved_file_store(client, experiment.experiment_id)
+        return str(experiment.experiment_id)
     # A SQLite store keeps its artifacts beside it, and not in whichever folder the first sweep started in.
-    artifacts = file.with_name(ARTIFACTS).as_uri() if file else None
+    artifacts = file.with_name(store.ARTIFACTS).as_uri() if (file := store.sqlite_file(uri)) else None
     try:
-        experiment = client.get_experiment_by_name(name)
-        return str(
-            experiment.experiment_id if experiment else client.create_experiment(name, artifacts, EXPERIMENT_TAGS)
-        )
+        return str(client.create_experiment(name, artifacts, EXPERIMENT_TAGS))
     except MlflowException:
         if (experiment := client.get_experiment_by_name(name)) is None:
             raise
         return str(experiment.experiment_id)  # another sweep created it first
+
+
+def _refuse_moved_file_store(client: MlflowClient, experiment: str) -> None:
+    """MLflow would make the old folder again. The store's files are the user's, so they are not rewritten."""
+    if root := store.plain_path(os.environ[store.VARIABLE]):
+        place = store.plain_path(client.get_experiment(experiment).artifact_location)
+        if place and place.name == experiment and not place.exists():
+            raise InputError(
+                f"The MLflow store {root} was moved, and would still write this experiment's files to {place}. "
+                f"Move it back, or replace that path in the meta.yaml files under {root / experiment}."
+            )

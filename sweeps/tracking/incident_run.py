@@ -1,4 +1,4 @@
-"""`python -m sweeps.tracking.incident_run FOLDER [RUN_ID]` draws an incident's picture and logs it to MLflow.
+"""`python -m sweeps.tracking.incident_run FOLDER [RUN_ID]` writes an incident's page and logs it to MLflow.
 
 It is a process of its own, so that the user's Matplotlib and MLflow stay as they are. It prints the run's id.
 """
@@ -10,8 +10,9 @@ from pathlib import Path
 
 from sweeps.answer.incident import post_mortem
 from sweeps.answer.summary import laid_out
+from sweeps.errors import SweepError
 from sweeps.folder.incident import Incident, IncidentFolder
-from sweeps.report.lead_up import lead_up_picture
+from sweeps.report.incident_page import write_incident_report
 
 # MLflow takes this many values in one call.
 BATCH = 1000
@@ -21,7 +22,7 @@ def log(folder: IncidentFolder, incident: Incident, users_run: str | None) -> st
     """As a child of the user's own run, if they have one. The checkpoint and the batch stay on this disk."""
     from mlflow.entities import Metric
 
-    from sweeps.tracking.connection import DEFAULT_EXPERIMENT, connect, experiment_id, run_by_id
+    from sweeps.tracking.connection import connect, experiment_id, run_by_id
 
     client, first = connect(), incident.findings[0]
     parent = run_by_id(client, users_run)
@@ -32,7 +33,7 @@ def log(folder: IncidentFolder, incident: Incident, users_run: str | None) -> st
         "stability.finding": first.code,
         "stability.failure_step": str(incident.failure_step),
     } | ({"mlflow.parentRunId": parent.info.run_id} if parent else {})
-    experiment = parent.info.experiment_id if parent else experiment_id(client, DEFAULT_EXPERIMENT)
+    experiment = parent.info.experiment_id if parent else experiment_id(client)
     run_id = str(client.create_run(experiment, run_name=folder.path.name, tags=tags).info.run_id)
     now = int(1000 * time.time())
     metrics = [
@@ -44,7 +45,7 @@ def log(folder: IncidentFolder, incident: Incident, users_run: str | None) -> st
     for start in range(math.ceil(len(metrics) / BATCH)):
         client.log_batch(run_id, metrics=metrics[start * BATCH : (start + 1) * BATCH])
     client.log_text(run_id, laid_out(post_mortem(incident)), "post_mortem.txt")
-    for file in (folder.picture, folder.record):
+    for file in (folder.report, folder.picture, folder.record):
         client.log_artifact(run_id, str(file))
     client.set_terminated(run_id, "FAILED" if incident.stopped else "FINISHED")
     return run_id
@@ -53,8 +54,15 @@ def log(folder: IncidentFolder, incident: Incident, users_run: str | None) -> st
 def main(path: str, users_run: str | None = None) -> None:
     folder = IncidentFolder(Path(path))
     incident = folder.read()
-    folder.picture.write_bytes(lead_up_picture(incident))
-    print(log(folder, incident, users_run))
+    write_incident_report(folder, incident)
+
+    from sweeps.tracking.readiness import naming_missing_packages
+
+    try:
+        with naming_missing_packages():
+            print(log(folder, incident, users_run))
+    except SweepError as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":

@@ -19,17 +19,19 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 import stability
 from stability.boundary import DEFAULT_RISK
-from stability.settings import LEARNING_RATE, SETTINGS
+from stability.settings import SETTINGS
 from sweeps.answer.answer import FORMAT, Answer
 from sweeps.tracking import boundary_model
+from sweeps.tracking.connection import every
 
 MODEL_NAME = "boundary"
 # Tells one fit from another, so that each is logged once. It covers the run's id, too.
 FIT_TAG = "stability.fit"
 REQUIRED = ("mlflow", "numpy", "pandas", "scipy")
 
+# MLflow drops any column that a signature's inputs lack, so a misspelt setting would be judged at the workload's own
+# value, and perhaps called safe. The model checks its inputs itself, and its metadata lists them.
 SIGNATURE = ModelSignature(
-    inputs=Schema([ColSpec("long" if s.whole else "double", s.name, required=s is LEARNING_RATE) for s in SETTINGS]),
     outputs=Schema(
         [
             ColSpec("boolean", "safe"),
@@ -79,7 +81,7 @@ def _logged_models(client: MlflowClient, experiment_id: str, fit: str) -> list[A
     if not hasattr(client, "search_logged_models"):
         return None
     try:
-        return list(client.search_logged_models([experiment_id], f"tags.`{FIT_TAG}` = '{fit}'"))
+        return list(every(client.search_logged_models, [experiment_id], f"tags.`{FIT_TAG}` = '{fit}'"))
     except MlflowException as error:
         if error.error_code != "ENDPOINT_NOT_FOUND":
             raise
@@ -101,6 +103,7 @@ def _save(staging: Path, stored: str, result: Answer, description: Model) -> Pat
         code_paths=[str(Path(stability.__file__).parent), str(loader)],
         mlflow_model=description,
         signature=SIGNATURE,
+        metadata={"inputs": {s.name: "long" if s.whole else "double" for s in SETTINGS}},
         input_example=pd.DataFrame([example]).astype(types),
         pip_requirements=[f"{name}=={metadata.version(name)}" for name in REQUIRED],
     )
@@ -113,5 +116,5 @@ def _register(client: MlflowClient, name: str, source: str, run_id: str, fit: st
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    if all(version.name != name for version in client.search_model_versions(f"tags.`{FIT_TAG}` = '{fit}'")):
+    if all(version.name != name for version in every(client.search_model_versions, f"tags.`{FIT_TAG}` = '{fit}'")):
         client.create_model_version(name, source, run_id, {FIT_TAG: fit}, **model_id)

@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 from sweeps.errors import SweepError
-from sweeps.folder import SweepFolder
-from sweeps.tracking import store
+from sweeps.folder import Ledger, SweepFolder
+from sweeps.tracking import remote, store
 
 PUBLISH = "publish"
 INSIST = "insist"  # publish, and wait for MLflow however long it is down
@@ -25,6 +25,11 @@ class Publisher:
         self._process: subprocess.Popen[str] | None = None
 
     def start(self) -> None:
+        """Raises if a sweep that is yet to begin could never be published."""
+        with Ledger(self._folder) as ledger:
+            begun = self._folder.link or ledger.bursts_done()
+        if not begun:
+            remote.check_store(self._folder)
         with self._folder.log.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "sweeps.tracking.publisher_process", str(self._folder)],

@@ -63,11 +63,13 @@ def main(folder: SweepFolder) -> NoReturn:
 def _publish(mirror: "Mirror", *, insist: bool) -> str | None:
     """Why MLflow lacks some of the sweep, if it does."""
     from sweeps.tracking.connection import UnreachableError
+    from sweeps.tracking.readiness import naming_missing_packages
 
     failures = 0
     while True:
         try:
-            mirror.publish()
+            with naming_missing_packages():
+                mirror.publish()
             return None
         except Exception as error:
             down = isinstance(error, UnreachableError)

@@ -17,6 +17,9 @@ RUN_ID = re.compile(r"[0-9a-f]{32}")
 # Ours on Ray, and Slurm's.
 JOB_ID = re.compile(r"stability-[\w-]+|\d+", re.ASCII)
 
+# A sweep waits no longer than this for the check of its store.
+CHECK_SECONDS = 45.0
+
 _log = logging.getLogger(__name__)
 
 
@@ -45,6 +48,19 @@ def take_over(folder: SweepFolder) -> None:
         _ask_store(store.tracking_uri(folder), "take_over", str(folder))
 
 
+def check_store(folder: SweepFolder) -> None:
+    """Before a sweep, raise if its store can never take it, and warn if it cannot now. The embedded one always can."""
+    if not os.environ.get(store.VARIABLE):
+        return
+    try:
+        _ask_store(store.tracking_uri(folder), "check", str(folder), timeout=CHECK_SECONDS)
+    except InputError:
+        raise
+    except (SweepError, subprocess.TimeoutExpired) as error:
+        why = error if isinstance(error, SweepError) else f"MLflow did not answer within {CHECK_SECONDS:g} seconds."
+        _log.warning("%s The sweep goes on, and its folder will have all of it.", why)
+
+
 def register(folder: SweepFolder) -> None:
     """Give a job that is about to be submitted its run, with the ledger and the code."""
     _ask_store(store.tracking_uri(folder), "register", str(folder))
@@ -55,7 +71,7 @@ def close_run(folder: SweepFolder) -> None:
     _ask_store(store.tracking_uri(folder), "close_run", str(folder))
 
 
-def _ask_store(uri: str, name: str, argument: str) -> str:
+def _ask_store(uri: str, name: str, argument: str, *, timeout: float | None = None) -> str:
     done = subprocess.run(
         [sys.executable, "-m", "sweeps.tracking.remote_process", name, argument],
         env=store.environment(uri),
@@ -63,6 +79,7 @@ def _ask_store(uri: str, name: str, argument: str) -> str:
         capture_output=True,
         text=True,
         errors="replace",
+        timeout=timeout,
     )
     try:
         answer = json.loads(done.stdout.splitlines()[-1])

@@ -13,7 +13,7 @@ from mlflow.entities import Run
 from sweeps.errors import InputError, SweepError
 from sweeps.folder import RUNS, Ledger, State, SweepFolder, facts_in, lock
 from sweeps.system.credentials import public_uri, scrub
-from sweeps.tracking import connection, store
+from sweeps.tracking import connection, readiness, store
 from sweeps.tracking.mirror import HEARTBEAT_SECONDS, Mirror
 from sweeps.tracking.remote import RUN_ID
 
@@ -23,6 +23,8 @@ SILENT_SECONDS = 120.0
 LISTEN_SECONDS = 4 * HEARTBEAT_SECONDS
 # A download may meet a ledger that the server is just replacing.
 DOWNLOAD_ATTEMPTS = 3
+# Hosted services limit the experiments that one search may name.
+EXPERIMENTS_PER_SEARCH = 100
 ANSWER_FILES = (SweepFolder.table.name, SweepFolder.report.name, SweepFolder.answer.name)
 
 
@@ -56,6 +58,11 @@ def take_over(name: str) -> SweepFolder:
     return refresh(name)
 
 
+def check(name: str) -> SweepFolder:
+    readiness.check(folder := SweepFolder(Path(name)))
+    return folder
+
+
 def register(name: str) -> SweepFolder:
     client, folder = connection.connect(), SweepFolder(Path(name))
     run = connection.open_run(client, folder)
@@ -81,12 +88,7 @@ def close_run(name: str) -> SweepFolder:
 
 
 def _find(client: MlflowClient, name: str) -> Run:
-    if RUN_ID.fullmatch(name):
-        run = connection.run_by_id(client, name)
-    else:
-        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-        found = client.search_runs(experiments, f"tags.`{connection.JOB_ID_TAG}` = '{name}'", max_results=1)
-        run = found[0] if found else None
+    run = connection.run_by_id(client, name) if RUN_ID.fullmatch(name) else _run_of_job(client, name)
     where = f"MLflow at {public_uri(os.environ[store.VARIABLE])}"
     if run is None:
         raise InputError(f"There is no sweep {name!r} here or in {where}. Check the id and {store.VARIABLE}.")
@@ -94,6 +96,17 @@ def _find(client: MlflowClient, name: str) -> Run:
         parent = run.data.tags.get("mlflow.parentRunId")
         raise InputError(f"Run {name} in {where} is not a sweep." + (f" Try its parent, {parent}." if parent else ""))
     return run
+
+
+def _run_of_job(client: MlflowClient, job_id: str) -> Run | None:
+    experiments = [experiment.experiment_id for experiment in connection.every(client.search_experiments)]
+    query = f"tags.`{connection.JOB_ID_TAG}` = '{job_id}'"
+    groups = (
+        experiments[at : at + EXPERIMENTS_PER_SEARCH] for at in range(0, len(experiments), EXPERIMENTS_PER_SEARCH)
+    )
+    # Slurm's ids come round again, so the latest run is meant.
+    found = [run for group in groups for run in connection.every(client.search_runs, group, query)]
+    return max(found, key=lambda run: run.info.start_time, default=None)
 
 
 def _state(run: Run) -> State:
@@ -138,10 +151,11 @@ def _install(temp: Path, folder: SweepFolder, run: Run) -> None:
 
 
 def main(command: str, argument: str) -> dict[str, object]:
-    commands = {function.__name__: function for function in (fetch, refresh, take_over, register, close_run)}
+    commands = {function.__name__: function for function in (fetch, refresh, take_over, check, register, close_run)}
     where = f"MLflow at {public_uri(os.environ[store.VARIABLE])}"
     try:
-        return {"result": str(commands[command](argument))}
+        with readiness.naming_missing_packages():
+            return {"result": str(commands[command](argument))}
     except connection.UnreachableError as error:
         return {"error": f"{where} is down ({error}). Start it, or check {store.VARIABLE}.", "bad_input": False}
     except SweepError as error:

@@ -21,7 +21,10 @@ from sweeps.answer.answer import Answer
 from sweeps.answer.summary import headline, recommendation_values, summary
 from sweeps.config import Config
 from sweeps.folder import Ledger, Record, SweepFolder, table
+from sweeps.report.alert import alert_of
+from sweeps.report.maps import rates_run
 from sweeps.report.page import write_report
+from sweeps.tracking.burst_run import NOT_MEASURED
 from sweeps.tracking.child_runs import log_children
 from sweeps.tracking.model import MODEL_NAME, log_boundary
 from sweeps.tracking.provenance import provenance
@@ -48,7 +51,7 @@ def publish_sweep(client: MlflowClient, run_id: str, folder: SweepFolder) -> Non
             run,
             params=params,
             metrics=_metrics(result, recommendation),
-            tags=_tags(result, recommendation, run) | tags,
+            tags=_tags(result, recommendation, run) | {"rates_run": rates_run(records)} | tags,
             step=len(records),
         )
         _log_files(client, run_id, result, records, resolved, recommendation_values(result, recommendation))
@@ -84,6 +87,7 @@ def _metrics(result: Answer, recommendation: Recommendation | None) -> dict[str,
     recommended = (*SETTING_NAMES, "risk", "risk_upper_bound")
     return {
         "bursts": result.bursts,
+        "diverged": NOT_MEASURED,
         **{f"outcomes.{outcome}": count for outcome, count in result.outcomes.items()},
         "edge_learning_rate": verdict.edge_learning_rate,
         "max_safe_learning_rate": verdict.max_safe_learning_rate,
@@ -99,6 +103,11 @@ def _tags(result: Answer, recommendation: Recommendation | None, run: Run) -> di
     return {
         "mlflow.note.content": _description(result, recommendation),
         "mlflow.loggedArtifacts": json.dumps([*tables, {"path": TABLE, "type": "table"}]),
+        "your_settings": alert.status
+        if (alert := alert_of(result))
+        else "safe"
+        if result.knows_own_rate
+        else "unknown",
         "recommended": str(recommendation.settings) if recommendation else "nothing",
         "confirmed": json.dumps(bool(recommendation and recommendation.confirmed)),
         "findings": ", ".join(finding.code for finding in result.diagnosis.findings) or "none",
@@ -106,19 +115,21 @@ def _tags(result: Answer, recommendation: Recommendation | None, run: Run) -> di
 
 
 def _description(result: Answer, recommendation: Recommendation | None) -> str:
-    """The verdict in Markdown. MLflow folds a long description, so the way to the maps comes second."""
-    return "\n\n".join(
-        [
-            f"**{_as_text(headline(result, recommendation))}**",
-            f"The maps are in **Artifacts**, `{SweepFolder.report}`. "
-            f"The model `{MODEL_NAME}` gives the risk of other settings.",
-            *(
-                f"**{section.title}:** {_as_text(section.text)}"
-                for section in summary(result)
-                if not section.code and not (section.title == "Use" and recommendation)
-            ),
-        ]
-    )
+    """The verdict in Markdown. MLflow folds all but the first lines away, so they hold what a reviewer needs first."""
+    alert = alert_of(result)
+    said = (*["Use"] * bool(recommendation), *["Yours"] * bool(alert))
+    paragraphs = [
+        *([f"## \N{WARNING SIGN} {alert.title}"] if alert else []),
+        f"**{_as_text(headline(result, recommendation))}**",
+        *([f"**Yours:** {_as_text(alert.text)}"] if alert else []),
+        f"The maps are in **Artifacts**, `{SweepFolder.report}`. "
+        f"The model `{MODEL_NAME}` gives the risk of other settings.",
+    ]
+    for section in summary(result):
+        if not section.code and section.title not in said:
+            first, *more = map(_as_text, section.text.splitlines() or [""])
+            paragraphs += [f"**{section.title}:** {first}", *more]
+    return "\n\n".join(paragraphs)
 
 
 def _as_text(text: str) -> str:

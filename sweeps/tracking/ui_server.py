@@ -16,6 +16,9 @@ import psutil
 from sweeps.errors import InputError, SweepError
 from sweeps.system.credentials import scrub
 from sweeps.system.environment import ONE_THREAD, child_environment
+from sweeps.tracking import ui_app
+from sweeps.tracking.moved_store import follow_move
+from sweeps.tracking.store import FILE_STORES, sqlite_file
 
 HOST = "127.0.0.1"
 USUAL_PORT = 5000
@@ -27,6 +30,8 @@ LOG_LINES = 15
 def mlflow_server(store: str, *, port: int | None = None) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     """The address and the process of a server that answers. It stops when the block ends."""
     port = _free_port(port)
+    if file := sqlite_file(store):
+        follow_move(file)
     with tempfile.TemporaryDirectory(prefix="stability-ui-") as scratch, Path(scratch, "log").open("wb") as log:
         # The store's address may hold a password, which a command line would show to other users.
         settings = {
@@ -35,10 +40,13 @@ def mlflow_server(store: str, *, port: int | None = None) -> Iterator[tuple[str,
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # its helpers would take 2 GB
             "MLFLOW_ENABLE_AI_GATEWAY": "false",
         }
-        options = ["--host", HOST, "--port", str(port), "--workers", "1"]
+        ui_app.announce(Path(scratch))
+        variables = FILE_STORES | child_environment() | ONE_THREAD | settings
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables["PYTHONPATH"], scratch]))
+        options = ["--host", HOST, "--port", str(port), "--workers", "1", "--app-name", ui_app.NAME]
         server = subprocess.Popen(
-            [sys.executable, "-m", "mlflow", "server", *options, "--artifacts-destination", scratch],
-            env=child_environment() | ONE_THREAD | settings,
+            [sys.executable, "-m", "mlflow", "server", *options, "--artifacts-destination", f"{scratch}/artifacts"],
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

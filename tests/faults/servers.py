@@ -1,7 +1,10 @@
 """Real servers on loopback for the tests, and a relay that can take one off the air."""
 
 import contextlib
+import http.client
+import http.server
 import itertools
+import json
 import os
 import signal
 import socket
@@ -19,6 +22,7 @@ from tests.support import command_environment
 
 # Below the ports that the system hands out, so that Ray takes none of them before its server has started.
 _PORTS = itertools.count(20000 + 500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 24))
+_SERVER = pytest.StashKey()
 
 
 def free_port():
@@ -68,9 +72,18 @@ def running(command, log, *, env=None, ready=lambda: True, pause=0.2, **options)
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    """An MLflow server that keeps artifacts itself."""
-    folder, port = tmp_path_factory.mktemp("mlflow"), free_port()
+def server(request, tmp_path_factory):
+    """An MLflow server that keeps artifacts itself. Each package that imports this fixture gets the same one."""
+    if _SERVER not in request.session.stash:
+        stack = contextlib.ExitStack()
+        request.session.addfinalizer(stack.close)
+        request.session.stash[_SERVER] = stack.enter_context(_server(tmp_path_factory.mktemp("mlflow")))
+    return request.session.stash[_SERVER]
+
+
+@contextlib.contextmanager
+def _server(folder):
+    port = free_port()
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1]
     command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--artifacts-destination", folder / "artifacts"]
     env = command_environment(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
@@ -78,6 +91,39 @@ def server(tmp_path_factory):
     with running(command, folder / "mlflow.log", env=env, ready=lambda: answers(f"{uri}/health")) as process:
         yield SimpleNamespace(port=port, uri=uri, folder=folder)
         process.kill()  # it takes seconds to end by itself
+
+
+@contextlib.contextmanager
+def front(server, rule):
+    """The address of a proxy for the server. `rule(path, body)` may change a JSON body, or give a status and reply."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            body = json.loads(sent) if sent and self.command != "PUT" else None
+            if own := rule(self.path, body):
+                status, reply = own[0], b"" if own[1] is None else json.dumps(own[1]).encode()
+            else:
+                with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as behind:
+                    sent = sent if body is None else json.dumps(body)
+                    behind.request(self.command, self.path, sent, {"Content-Type": "application/json"})
+                    status, reply = (response := behind.getresponse()).status, response.read()
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(reply)))
+            self.end_headers()
+            self.wfile.write(reply)
+
+        do_GET = do_POST = do_PUT = do_PATCH = answer
+
+        def log_message(self, *_):
+            """Requests are not printed."""
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_port}"
+        finally:
+            proxy.shutdown()
 
 
 def mlflow_client(uri):

@@ -29,10 +29,17 @@ CONFIGS = {
 }
 
 
-def sample(shared, name):
+def sample(shared, name, *, reported=False):
     target, config = CONFIGS[name]
     options = {"steps": 100, "ignore_findings": True} | config
-    return Result.load(shared(f"sample-{name}", lambda folder: sweep_in_process(target, folder, **options)))
+    result = Result.load(shared(f"sample-{name}", lambda folder: sweep_in_process(target, folder, **options)))
+
+    def report(folder):
+        copy = copy_of(result, folder).folder
+        (copy / "effects.png").write_text("from before")
+        write_report(SweepFolder(copy))
+
+    return Result.load(shared(f"reported-{name}", report) / "sweep") if reported else result
 
 
 def copy_of(result, folder):
@@ -63,10 +70,15 @@ class Store:
         return self
 
 
+def blank_store(shared):
+    """A SQLite store to copy, since making one takes seconds."""
+    made = shared("blank-store", lambda made: MlflowClient(f"sqlite:///{made / 'mlflow.db'}").search_experiments())
+    return made / "mlflow.db"
+
+
 def open_store(shared, folder, result):
     """A copy of the sweep with an empty run in a new SQLite store, all in `folder`."""
-    blank = shared("blank-store", lambda made: MlflowClient(f"sqlite:///{made / 'mlflow.db'}").search_experiments())
-    uri = f"sqlite:///{shutil.copy(blank / 'mlflow.db', folder)}"
+    uri = f"sqlite:///{shutil.copy(blank_store(shared), folder)}"
     client, result = MlflowClient(uri, registry_uri=uri), copy_of(result, folder)
     experiment_id = client.create_experiment("sweeps", (folder / "artifacts").as_uri())
     run_id = client.create_run(experiment_id, run_name="the sweep").info.run_id

@@ -4,24 +4,34 @@ import contextlib
 import re
 import shutil
 import subprocess
+import zlib
 from dataclasses import replace
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
+from PIL import ImageColor
 from playwright.sync_api import expect, sync_playwright
 
 from stability import Outcome
 from stability.diagnosis import Diagnosis, Finding
 from stability.settings import round_down, show
 from sweeps.folder import SweepFolder
+from sweeps.folder.incident import Fault, Incident, IncidentFolder, Recovery
+from sweeps.report import palette
+from sweeps.report.incident_page import write_incident_report
 from sweeps.report.page import write_report
+from sweeps.tracking.run_contents import _description
 from tests.report import rough
-from tests.report.samples import NAME, copy_of
+from tests.report.samples import NAME, copy_of, records_of, sample
 from tests.support import COMMAND, command_environment, strict_json
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-PATIENCE_MS = 120_000
+PATIENCE_MS = 20_000
+# The size on the screen, in pixels, of the smallest text. SVG text shrinks with its picture.
+SMALLEST_TEXT = """() => Math.min(...[...document.querySelectorAll("main *")]
+  .filter(node => node.checkVisibility() && [...node.childNodes].some(one => one.nodeType == 3 && one.data.trim()))
+  .map(node => parseFloat(getComputedStyle(node).fontSize) * (node.ownerSVGElement?.getScreenCTM().a ?? 1)))"""
 pytestmark = [
     pytest.mark.skipif(not CHROMIUM, reason="needs `chromium` on the PATH"),
     pytest.mark.xdist_group("browser"),
@@ -48,8 +58,55 @@ def page(browser):
     assert hosts <= {None, "127.0.0.1"}
 
 
+@pytest.fixture(scope="module")
+def phone(browser):
+    """`phone(file)` opens a page at 375 pixels with touch, and sees that it fits, is legible and stands alone."""
+    page = browser.new_page(viewport={"width": 375, "height": 700}, has_touch=True, is_mobile=True)
+    page.set_default_timeout(PATIENCE_MS)
+    heard = []
+    page.on("pageerror", lambda error: heard.append(error))
+    page.on("request", lambda request: request.url.startswith("data:") or heard.append(request.url))
+
+    def opened(file):
+        heard.clear()
+        page.goto(file.as_uri())
+        assert heard == [file.as_uri()]
+        assert page.evaluate("[innerWidth, document.documentElement.scrollWidth]") == [375, 375]
+        assert page.evaluate(SMALLEST_TEXT) >= 12
+        assert page.locator("#injected").count() == 0
+        return page
+
+    with contextlib.closing(page):
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def troubled(mixed, tmp_path_factory):
+    """The mixed sweep with its report, as if the user's rate were far too high and the checks had found markup."""
+    finding = Finding(code="bad_rows", message=NAME, remedy=f"`{NAME}`", evidence=NAME, curable=True, rows=(3, 8))
+    result = replace(
+        copy_of(mixed, tmp_path_factory.mktemp("troubled")),
+        diagnosis=Diagnosis(findings=(finding,), coverage=NAME),
+        profile=replace(mixed.profile, own=replace(mixed.profile.own, learning_rate=3.0)),
+    )
+    result.save()
+    write_report(SweepFolder(result.folder))
+    return result
+
+
+def tap_beside(page, mark):
+    """A finger misses a small mark by a few pixels. Returns the tooltip."""
+    mark.scroll_into_view_if_needed()
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    box = mark.bounding_box()
+    page.touchscreen.tap(box["x"] + box["width"] / 2, box["y"] - 5)
+    expect(tip := page.locator("#tip")).to_be_in_viewport(ratio=1)
+    return tip
+
+
 def assert_plots_are_drawn(report, result):
-    expect(report.locator("h1")).to_have_text(f"Keep your settings: {result.recommend().settings}.")
+    verb = "Keep your settings:" if result.check().safe else "Use"
+    expect(report.locator("h1")).to_have_text(f"{verb} {result.recommend().settings}.")
     expect(report.locator(".view").first.locator(".maps svg")).to_have_count(3)
     assert report.locator(".view").first.locator(".maps .recommended").count() == 3
     assert report.locator(".view").last.locator(".maps .yours").count() == 3
@@ -59,10 +116,12 @@ def assert_plots_are_drawn(report, result):
             assert plot.locator(part).first.bounding_box()["width"] > 20
         assert plot.locator(".safe").first.bounding_box()["height"] > 50
     assert report.locator("#curves .curve").count() > 30
-    assert report.locator("img").evaluate_all("images => images.map(image => image.naturalWidth > 0)") == [True] * 3
+    assert report.locator("#effects circle").count() == 4
+    assert report.locator(".chart .shape-line").count() == len(result.boundary.calibration.bins)
+    assert report.locator("#diagnosis .shape-bar").count() > 3
 
 
-def test_a_colleague_opens_the_run_filters_its_children_and_reads_the_report(page, published, tmp_path):
+def test_a_colleague_opens_the_run_filters_its_children_and_reads_the_report(page, published, troubled, tmp_path):
     result = published.result
     (home := tmp_path / "home").mkdir()
     command = [*COMMAND, "ui", str(result.folder), "--port", "0", "--json"]
@@ -89,8 +148,21 @@ def test_a_colleague_opens_the_run_filters_its_children_and_reads_the_report(pag
             expect(listed).to_have_count(result.outcomes[Outcome.EXPLODED])
             assert all(": exploded at " in name for name in listed.all_inner_texts())
 
+            # MLflow's own links drop the part of the address that chooses the view for training.
+            listed.first.click()
+            page.wait_for_url(lambda url: "workflowType" not in url)
+            expect(page.get_by_role("link", name="Model registry")).to_be_visible()
+
             page.goto(addresses["report_url"])
             assert_plots_are_drawn(page.frame_locator("iframe"), result)
+
+            # A run of its own, since other tests read the sweep's.
+            tags = {"mlflow.note.content": _description(troubled, troubled.recommend())}
+            other = published.client.create_run(published.client.create_experiment("troubled"), tags=tags).info
+            page.set_viewport_size({"width": 1400, "height": 700})
+            page.goto(f"{addresses['url'].partition('#')[0]}#/experiments/{other.experiment_id}/runs/{other.run_id}")
+            expect(page.get_by_role("heading", name="Your settings are not safe.")).to_be_in_viewport(ratio=1)
+            expect(page.get_by_text(f"Use {troubled.recommend().settings}.")).to_be_in_viewport(ratio=1)
         finally:
             ui.terminate()
     assert ui.returncode == 0
@@ -117,6 +189,12 @@ def test_the_report_works_as_a_file_and_its_held_values_can_be_changed(page, pub
     expect(view.locator(".held")).to_have_text(titles)
     assert edge.get_attribute("d") != before
     assert view.locator(".maps .yours").count() == 0
+    for plot, label in zip(view.locator(".maps svg").all(), ("8", "4", "off"), strict=True):
+        line, tick = plot.locator(".chosen").bounding_box(), plot.get_by_text(label, exact=True).bounding_box()
+        assert line["x"] + line["width"] / 2 == pytest.approx(tick["x"] + tick["width"] / 2, abs=1)
+        faint = plot.locator(".burst").evaluate_all("marks => marks.map(mark => mark.classList.contains('faint'))")
+        assert faint == sorted(faint, reverse=True)
+    assert view.locator("[name=batch_size] option").all_inner_texts() == ["8", "16", "32 (yours)", "64", "128"]
 
     view.get_by_role("button", name="Reset").click()
     assert edge.get_attribute("d") == before
@@ -125,19 +203,107 @@ def test_the_report_works_as_a_file_and_its_held_values_can_be_changed(page, pub
     assert view.locator(".burst").count() == 3 * others
     view.locator(".maps .recommended").first.hover()
     expect(page.locator("#tip")).to_have_text(f"recommended: {result.recommend().settings}")
+    page.mouse.move(5, 5)
+    expect(page.locator("#tip")).to_be_hidden()
+    assert page.locator("#alert").count() == 0
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
     assert not errors
 
 
-def test_names_and_messages_stay_text_in_the_report(page, mixed, tmp_path):
-    finding = Finding(code="bad_rows", message=NAME, remedy=f"`{NAME}`", evidence=NAME, curable=True, rows=(3, 8))
-    result = replace(copy_of(mixed, tmp_path), diagnosis=Diagnosis(findings=(finding,), coverage=NAME))
-    result.save()
-    write_report(SweepFolder(result.folder))
-    page.goto((result.folder / "report.html").as_uri())
+def test_on_a_phone_a_sweep_with_findings_opens_with_not_safe_and_its_markup_stays_text(phone, troubled):
+    page, result = phone(troubled.folder / "report.html"), troubled
+    alert = page.locator("#alert")
+    expect(alert).to_contain_text("Your settings are not safe. learning_rate 3, ")
+    expect(alert).to_have_css("background-color", f"rgb{ImageColor.getrgb(palette.LIGHT['alarm'])}")
+    expect(alert).to_be_in_viewport(ratio=1)
+    assert alert.bounding_box()["y"] < page.locator("h1").bounding_box()["y"]
     assert page.locator("#name").text_content() == NAME
     diagnosis = page.locator("#diagnosis").text_content()
     assert diagnosis.count(NAME) == 4
     assert rough.MESSAGE in diagnosis and "3, 8" in diagnosis
     assert page.locator("#injected").count() == 0
     assert_plots_are_drawn(page, result)
+
+
+@pytest.mark.parametrize("outcome", [Outcome.NON_FINITE, Outcome.ERROR], ids=["NaN bursts", "crashes"])
+def test_on_a_phone_a_tap_tells_of_a_burst_until_the_next_touch(phone, published, outcome):
+    page = phone(published.result.folder / "report.html")
+    for other in set(Outcome) - {outcome}:
+        page.locator(f"[data-outcome={other}]").tap()
+    marks = page.locator(".maps svg").nth(2).locator(".burst")
+    assert marks.count() == published.result.outcomes[outcome]
+    tip = tap_beside(page, marks.first)
+    told = [(r.burst.number, r.burst.settings) for r in records_of(published.result) if r.outcome is outcome]
+    assert any(re.fullmatch(f"Burst {number}, {outcome}.*: {settings}", tip.inner_text()) for number, settings in told)
+    page.touchscreen.tap(3, 300)
+    expect(tip).to_be_hidden()
+    tap_beside(page, marks.first)
+    page.evaluate("scrollBy(0, 200)")
+    expect(tip).to_be_hidden()
+
+
+def test_stable_bursts_that_learned_little_are_hollow(phone, published):
+    page = phone(published.result.folder / "report.html")
+    stable = [r for r in records_of(published.result) if r.outcome is Outcome.STABLE]
+    weak = [r.burst.number for r in stable if r.observation.final_loss > 0.75 * r.observation.constant_loss]
+    hollow = page.locator(".maps svg").first.locator(".weak")
+    tips = hollow.evaluate_all("marks => marks.map(mark => mark.dataset.tip)")
+    assert sorted(int(re.match(r"Burst (\d+), stable, \d+% below", tip)[1]) for tip in tips) == weak
+    expect(hollow.first).to_have_css("fill", "rgb(255, 255, 255)")
+
+
+def test_on_a_phone_a_sweep_with_nothing_to_recommend_says_why(phone, shared):
+    result = sample(shared, "all_diverged", reported=True)
+    page = phone(result.folder / "report.html")
+    expect(page.locator("h1")).to_have_text("Every burst diverged, so nothing can be recommended.")
+    expect(page.locator("header")).to_contain_text("Lower the range of rates")
+    assert page.locator(".recommended, #use").count() == 0
+    expect(tap_beside(page, page.locator(".burst").first)).to_contain_text("Burst ")
+
+
+def test_the_report_tells_the_rates_that_ran_from_those_that_were_allowed(phone, shared):
+    result = sample(shared, "none_diverged", reported=True)
+    rates = [record.burst.settings.learning_rate for record in records_of(result)]
+    assert min(rates) > 1e-4
+    said = f"{show(min(rates))} to {show(max(rates))}, of the 0.0001 to 0.1 that was allowed"
+    expect(phone(result.folder / "report.html").locator("#swept dd").first).to_have_text(said)
+
+
+def test_the_dark_theme_is_for_screens_and_print_keeps_the_legends_colours(phone, published):
+    page = phone(published.result.folder / "report.html")
+    try:
+        page.emulate_media(color_scheme="dark")
+        expect(page.locator("body")).to_have_css("background-color", f"rgb{ImageColor.getrgb(palette.DARK['paper'])}")
+        expect(page.locator(".safe").first).to_have_css("fill", f"rgb{ImageColor.getrgb(palette.DARK['safe'])}")
+        page.evaluate("document.querySelectorAll('.plots').forEach(plots => plots.remove())")
+        streams = re.findall(rb"/FlateDecode\s+/Length \d+>> stream\n(.*?)\nendstream", page.pdf(), re.DOTALL)
+    finally:
+        page.emulate_media(color_scheme="light")
+    fills = re.findall(rb"([\d.]+) ([\d.]+) ([\d.]+) rg", b"".join(map(zlib.decompress, streams)))
+    printed = {tuple(round(255 * float(part)) for part in fill) for fill in fills}
+    assert {ImageColor.getrgb(colour) for colour in (palette.SAFE, *palette.RISK_SHADES)} <= printed
+
+
+def test_on_a_phone_an_incident_gives_its_cause_and_what_led_to_it(phone, tmp_path):
+    incident = Incident(
+        outcome=Outcome.NON_FINITE,
+        fault=Fault.DATA,
+        findings=(Finding(code="bad_rows", message=NAME, remedy=NAME, evidence=NAME, curable=False, rows=(3, 8)),),
+        **{"failure_step": 1205, "noticed_step": 1205, "state_step": 1200, "epoch": 2},
+        recoveries=(Recovery(step=700, action="skip"), Recovery(step=900, action="rollback", to_step=800)),
+        steps=tuple(range(1200, 1206)),
+        losses=(1, 2, None, 50, 1e300, None),
+        norms=(None,) * 6,
+    )
+    write_incident_report(folder := IncidentFolder(tmp_path), incident)
+    page = phone(folder.report)
+    expect(page.locator("h1")).to_have_text("Training broke at step 1,205, and was stopped. The data is at fault.")
+    assert page.locator("header").text_content().count(NAME) == 3
+    expect(page.locator("#recoveries li")).to_have_text(
+        ["Step 700: skipped the batch.", "Step 900: rolled back to step 800."]
+    )
+    loss, norm = page.locator(".chart").all()
+    frame = loss.bounding_box()
+    before, after, failure = (line.bounding_box() for line in loss.locator(".shape-line").all())
+    assert before["x"] < after["x"] < failure["x"] and frame["y"] < after["y"] < before["y"]
+    expect(norm).to_contain_text("not measured")

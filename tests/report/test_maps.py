@@ -37,6 +37,12 @@ SLICES = [
 ]
 
 
+@pytest.fixture
+def uncalibrated(monkeypatch):
+    """A fit without the refits that test its calibration, which leave its risks as they are."""
+    monkeypatch.setattr("stability.boundary.MIN_CALIBRATION_BURSTS", math.inf)
+
+
 def test_zones_lie_where_the_boundary_has_them(mixed):
     boundary = mixed.boundary
     for settings, zones in zip(SLICES, zones_of(boundary, SLICES), strict=True):
@@ -49,7 +55,7 @@ def test_zones_lie_where_the_boundary_has_them(mixed):
 
 
 @pytest.mark.parametrize("seed", [0, 3])
-def test_no_lucky_draw_of_the_fit_puts_a_spot_where_nothing_failed_below_the_edge(mixed, seed):
+def test_no_lucky_draw_of_the_fit_puts_a_spot_where_nothing_failed_below_the_edge(mixed, uncalibrated, seed):
     observations = [record.observation for record in records_of(mixed) if record.burst.phase is not Phase.CONFIRM]
     posterior = Boundary.fit(mixed.boundary.space, observations, seed=seed).posterior
     assert np.mean(posterior.floors([replace(mixed.present, batch_size=8)]) > 0.05) < 0.025
@@ -70,7 +76,7 @@ def test_the_slow_zone_ends_where_check_stops_saying_so(mixed):
     assert not mixed.check(learning_rate=zones.slow_to * 1.3).too_slow
 
 
-def test_effects_recover_a_known_law():
+def test_effects_recover_a_known_law(uncalibrated):
     """The edge is 0.01 * sqrt(batch_size) / init_scale, and clipping does nothing."""
     space = Space(
         learning_rate=Axis.between(1e-3, 10),
@@ -91,7 +97,7 @@ def test_effects_recover_a_known_law():
     assert "makes no clear difference" in str(replace(clip, low=0.9, high=1.1))
 
 
-def test_where_bursts_fail_at_any_rate_nothing_is_drawn_as_safe(mixed, tmp_path):
+def test_where_bursts_fail_at_any_rate_nothing_is_drawn_as_safe(mixed, uncalibrated, tmp_path):
     """Unclipped, a third of the bursts fail; elsewhere the edge is at 1."""
     random, observations, space = np.random.default_rng(0), [], mixed.boundary.space
     for settings in map(space.at, random.random((200, 4))):
@@ -165,10 +171,8 @@ def test_the_picture_has_the_safe_zone_below_the_risky_one(published):
 
 
 @pytest.mark.parametrize(("name", "safe"), [("all_diverged", False), ("none_diverged", True), ("pinned_rate", True)])
-def test_a_sweep_without_an_edge_is_drawn_without_one(shared, tmp_path, name, safe):
-    folder = copy_of(sample(shared, name), tmp_path).folder
-    (folder / "effects.png").write_text("from before")
-    write_report(SweepFolder(folder))
+def test_a_sweep_without_an_edge_is_drawn_without_one(shared, name, safe):
+    folder = sample(shared, name, reported=True).folder
     page = (folder / "report.html").read_text()
     plots = json.loads(re.search(r'type="application/json">(.*?)</script>', page)[1])
     assert [column["edge"] for column in plots["maps"]["columns"]] == [None] * len(plots["maps"]["columns"])

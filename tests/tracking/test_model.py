@@ -61,7 +61,7 @@ def test_the_model_holds_no_pickle_and_no_bytecode(published, tmp_path):
 
 def test_the_model_declares_its_use_and_needs_no_training_library(saved):
     model = mlflow.pyfunc.load_model(str(saved))
-    assert model.metadata.get_input_schema().input_names() == ["learning_rate", "batch_size", "init_scale", "clip"]
+    assert sorted(model.metadata.metadata["inputs"]) == ["batch_size", "clip", "init_scale", "learning_rate"]
     assert model.predict(model.input_example)["safe"].tolist() == [True]
     requirements = (saved / "requirements.txt").read_text().split()
     assert [line.partition("==")[0] for line in requirements] == ["mlflow", "numpy", "pandas", "scipy"]
@@ -74,8 +74,11 @@ def test_a_setting_left_out_is_the_workloads_own_and_bad_ones_are_refused(saved,
         row = model.predict(pd.DataFrame({"learning_rate": [0.5]}), params={"risk": risk}).iloc[0]
         verdict = published.result.check(learning_rate=0.5, risk=risk)
         assert row.to_dict() == {key: getattr(verdict, key) for key in KEYS} | {"settings": str(verdict.settings)}
-    misspelt = model.predict(pd.DataFrame({"learning_rate": [0.5], "batch-size": [8]}))
-    assert "batch_size 32" in misspelt["settings"][0]
+    with pytest.raises(mlflow.MlflowException, match="no setting 'batch-size'; the columns are learning_rate, batch_"):
+        model.predict(pd.DataFrame({"learning_rate": [0.5], "batch-size": [8]}))
+    for cell in (8.5, "many", True, [8, 32]):
+        with pytest.raises(mlflow.MlflowException, match="(?i)expected a"):
+            model.predict(pd.DataFrame({"learning_rate": [0.5], "batch_size": [cell]}))
     with pytest.raises(mlflow.MlflowException, match="batch_size: expected a finite number above 0"):
         model.predict(pd.DataFrame({"learning_rate": [0.5], "batch_size": [0]}))
     with pytest.raises(mlflow.MlflowException, match="learning_rate: expected a finite number above 0"):
@@ -125,6 +128,11 @@ def test_mlflow_serves_the_numbers_of_check_without_tensorflow_or_ray(published,
                 served = post(port, {"dataframe_records": rows})["predictions"]
             time.sleep(0.2)
         alone = post(port, {"dataframe_records": rows[:1]})["predictions"]
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        split = {"columns": list(columns), "data": [list(row.values()) for row in rows]}
+        for body in ({"inputs": columns}, {"instances": rows}, {"inputs": rows}, {"dataframe_split": split}):
+            assert post(port, body) == {"predictions": served}
+        assert "no setting 'clipp'" in post(port, {"dataframe_records": [rows[0] | {"clipp": 1}]})["message"]
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()

@@ -72,7 +72,7 @@ def test_the_run_states_the_verdict_and_holds_the_numbers_behind_it(published):
     recommendation, metrics = result.recommend(), run.data.metrics
     assert run.info.status == "FINISHED"
     assert run.data.tags["mlflow.note.content"].startswith(f"**Keep your settings: {recommendation.settings}.**")
-    assert run.data.tags["confirmed"] == "true"
+    assert (run.data.tags["confirmed"], run.data.tags["your_settings"]) == ("true", "safe")
     bursts = [record for record in records_of(result) if record.burst.phase is not Phase.CONFIRM]
     assert {o: metrics[f"outcomes.{o}"] for o in Outcome} == Counter(record.outcome for record in bursts)
     assert metrics["recommended.learning_rate"] == recommendation.learning_rate
@@ -131,6 +131,23 @@ def test_filters_find_the_children_and_only_errors_have_failed(published):
         assert run.data.metrics["failure_step"] == record.failure_step
         assert float(run.data.params["learning_rate"]) == record.burst.settings.learning_rate
         assert run.data.params["clip"] == str(record.burst.settings.clip or "off")
+
+
+def test_parallel_coordinates_get_a_number_for_every_clip_and_no_false_divergence(published):
+    children, top = published.children(), math.log10(published.result.boundary.space.clip.high)
+    assert {run.data.params["clip"] == "off" for run in children} == {True, False}
+    for run in children:
+        clip, logged = run.data.params["clip"], run.data.metrics["log10_clip"]
+        assert top < logged < top + 1 if clip == "off" else 10**logged == pytest.approx(float(clip))
+        assert (run.data.metrics["diverged"] == -1) == (run.data.tags["outcome"] == "error")
+    assert published.run.data.metrics["diverged"] == -1
+
+
+def test_stable_bursts_that_learned_little_can_be_filtered(published):
+    stable = [r for r in records_of(published.result) if r.outcome is Outcome.STABLE]
+    weak = {r.burst.number for r in stable if r.observation.final_loss > 0.75 * r.observation.constant_loss}
+    found = published.children("tags.outcome = 'stable' and metrics.gain < 0.25")
+    assert weak and {int(run.data.tags["burst"]) for run in found} == weak
 
 
 @pytest.mark.parametrize("outcome", ["stable", "exploded", "non_finite"])
@@ -249,7 +266,9 @@ def test_no_safe_rate_is_logged_for_own_settings_that_were_not_swept(shared, mix
     store = open_store(shared, tmp_path, mixed)
     own = replace(mixed.profile.own, batch_size=4096)
     replace(store.result, profile=replace(mixed.profile, own=own)).save()
-    metrics = configure(store, mlflow={"children": 0}).publish().run.data.metrics
+    data = configure(store, mlflow={"children": 0}).publish().run.data
+    metrics = data.metrics
+    assert data.tags["your_settings"] == "not measured"
     assert not {"max_safe_learning_rate", "edge_learning_rate"} & set(metrics)
 
 

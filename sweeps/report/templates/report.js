@@ -2,7 +2,9 @@
 "use strict";
 
 const { maps, views, curves, near, shapes } = JSON.parse(document.getElementById("plots").textContent);
-const WIDTH = 360, LEFT = 62, RIGHT = 12, TOP = 24, BOTTOM = 40;
+const WIDTH = 360, LEFT = 62, RIGHT = 18, TOP = 24, BOTTOM = 40;
+// In pixels, how far from a mark a finger or the mouse may be.
+const REACH = { touch: 24, mouse: 6 };
 const SYMBOLS = {
   o: "M-3.4 0a3.4 3.4 0 1 0 6.8 0a3.4 3.4 0 1 0-6.8 0",
   D: "M0-4L4 0L0 4L-4 0Z",
@@ -15,6 +17,8 @@ const SYMBOLS = {
 };
 const forms = [...document.querySelectorAll(".view")];
 const boxes = [...document.querySelectorAll("[data-outcome]")];
+const tip = document.getElementById("tip");
+const places = new WeakMap(); // where each mark and curve lies in its plot
 
 function add(parent, tag, attributes = {}, text = "") {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -25,7 +29,7 @@ function add(parent, tag, attributes = {}, text = "") {
 
 function symbol(parent, kind, x, y, attributes = {}) {
   const d = SYMBOLS[shapes[kind] ?? kind];
-  add(parent, "path", { d, fill: `var(--${kind})`, transform: `translate(${x} ${y})`, ...attributes });
+  places.set(add(parent, "path", { d, fill: `var(--${kind})`, transform: `translate(${x} ${y})`, ...attributes }), [[x, y]]);
 }
 
 function plot(parent, { height, title, across, up, acrossName, upName }) {
@@ -89,9 +93,13 @@ function drawMap(parent, setting, index, held, hatch) {
     add(svg, "text", place, "batch size ruled out");
   }
   const hidden = new Set(boxes.filter((box) => !box.checked).map((box) => box.dataset.outcome));
-  for (const dot of maps.dots.filter((one) => !hidden.has(one.outcome))) {
-    const here = others.every((i) => Math.abs(dot.xs[i] - maps.settings[i].xs[held[i]]) <= near);
-    symbol(svg, dot.outcome, x(dot.xs[index]), y(dot.y), { class: here ? "burst" : "burst faint", "data-tip": dot.words });
+  const at = setting.xs[held[index]];
+  add(svg, "path", { d: `M${x(at)} ${y(1)}V${y(0)}`, class: "chosen" });
+  const here = (dot) => others.every((i) => Math.abs(dot.xs[i] - maps.settings[i].xs[held[i]]) <= near);
+  // The faint ones come first, so that they lie under the solid ones.
+  for (const dot of maps.dots.filter((one) => !hidden.has(one.outcome)).sort((a, b) => here(a) - here(b))) {
+    const kinds = `burst${here(dot) ? "" : " faint"}${dot.weak ? " weak" : ""}`;
+    symbol(svg, dot.outcome, x(dot.xs[index]), y(dot.y), { class: kinds, "data-tip": dot.words });
   }
   // A mark on a map that holds other values would seem safe or unsafe where it is not.
   for (const mark of maps.marks.filter((one) => one.at[index] !== null && others.every((i) => one.at[i] === held[i]))) {
@@ -120,29 +128,62 @@ function reset(form, row) {
 
 function drawCurves(panel) {
   const axes = { across: panel.step_ticks, up: panel.loss_ticks, acrossName: "step", upName: "loss" };
-  const { svg, line } = plot(document.getElementById("curves"), { height: 250, title: panel.title, ...axes });
+  const { svg, x, y, line } = plot(document.getElementById("curves"), { height: 250, title: panel.title, ...axes });
   for (const curve of panel.curves.filter((one) => one.xs.length)) {
     const d = `${line(curve.xs, curve.ys)}h0`;
-    add(svg, "path", { d, class: "curve", stroke: `var(--${curve.outcome})`, "data-tip": curve.words });
+    const node = add(svg, "path", { d, class: "curve", stroke: `var(--${curve.outcome})`, "data-tip": curve.words });
+    places.set(node, curve.xs.map((at, i) => [x(at), y(curve.ys[i])]));
   }
   if (panel.constant !== null) add(svg, "path", { d: line([0, 1], [panel.constant, panel.constant]), class: "band" });
 }
 
+// The mark or curve that an event is on, else the nearest one within reach.
+function aimedAt({ target, clientX, clientY, pointerType }) {
+  if (target.dataset?.tip) return target;
+  const svg = target.closest?.("svg[role=img]");
+  if (!svg) return null;
+  const toScreen = svg.getScreenCTM();
+  let best = null, least = REACH[pointerType] ?? REACH.touch;
+  for (const node of svg.querySelectorAll("[data-tip]")) {
+    for (const [x, y] of places.get(node)) {
+      const point = new DOMPoint(x, y).matrixTransform(toScreen);
+      const distance = Math.hypot(point.x - clientX, point.y - clientY);
+      if (distance <= least) [best, least] = [node, distance];
+    }
+  }
+  return best;
+}
+
+function hideTip() {
+  tip.hidden = true;
+  document.querySelector(".picked")?.classList.remove("picked");
+}
+
 function showTip(event) {
-  const tip = document.getElementById("tip");
-  tip.textContent = event.target.dataset?.tip ?? "";
-  tip.hidden = !tip.textContent;
-  tip.style.left = `${Math.max(Math.min(event.clientX + 12, innerWidth - 320), 0)}px`;
-  tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight)}px`;
+  hideTip();
+  const node = aimedAt(event);
+  if (!node) return;
+  node.classList.add("picked");
+  tip.textContent = node.dataset.tip;
+  tip.hidden = false;
+  // It stands above the pointer, where no finger covers it.
+  const { clientWidth } = document.documentElement, above = event.clientY - tip.offsetHeight - 16;
+  tip.style.left = `${Math.max(Math.min(event.clientX + 12, clientWidth - tip.offsetWidth - 8), 0)}px`;
+  tip.style.top = `${above < 0 ? event.clientY + 24 : above}px`;
 }
 
 for (const item of document.querySelectorAll("[data-symbol]")) {
-  const svg = add(item, "svg", { width: 22, height: 20, viewBox: "-11 -10 22 20" });
-  symbol(svg, item.dataset.symbol, 0, 0, item.dataset.symbol in shapes ? {} : { class: "mark" });
+  const svg = add(item, "svg", { width: 22, height: 20, viewBox: "-11 -10 22 20" }), kind = item.dataset.symbol;
+  if (kind === "weak") symbol(svg, "stable", 0, 0, { class: "weak" });
+  else symbol(svg, kind, 0, 0, kind in shapes ? {} : { class: "mark" });
   item.prepend(svg);
 }
 forms.forEach((form, row) => form.querySelector("button").addEventListener("click", () => reset(form, row)));
 document.addEventListener("change", drawViews);
-document.addEventListener("pointermove", showTip);
+// A touch that scrolls ends in `pointercancel`, so `pointerup` is a tap.
+document.addEventListener("pointerup", showTip);
+document.addEventListener("pointermove", (event) => event.pointerType === "mouse" && showTip(event));
+document.documentElement.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && hideTip());
+for (const name of ["scroll", "pointercancel", "keydown", "change"]) document.addEventListener(name, hideTip);
 drawViews();
 curves.forEach(drawCurves);
