@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from stability import Boundary, Settings
 from stability.boundary import BAND
-from stability.settings import SLICE_NAMES, show
+from stability.settings import SETTING_NAMES, show
 from sweeps.report.scales import LogScale
 
 
@@ -46,14 +46,17 @@ def _times(*factors: float) -> str:
 def effects_at(boundary: Boundary, start: Settings) -> list[Effect]:
     """Changes of one setting, with the others as in `start`, between values at which the sweep found the edge."""
     effects = []
-    for name in SLICE_NAMES:
-        slices = {value: replace(start, **{name: value}) for value in getattr(boundary.space, name).grid()}
+    for name in boundary.space.slice_names:
+        slices = {value: start.changed({name: value}) for value in boundary.space.axis(name).grid()}
         known = [value for value, settings in slices.items() if _has_bounded_edge(boundary, settings)]
         numbers = [value for value in known if value is not None]
         if len(numbers) > 1:
             low, high = numbers[0], numbers[-1]
-            change = f"Doubling {name} (between {show(low)} and {show(high)})"
-            effects.append(_effect(boundary, change, slices[low], slices[high], per=math.log2(high / low)))
+            if name in SETTING_NAMES:
+                change, per = f"Doubling {name} (between {show(low)} and {show(high)})", math.log2(high / low)
+            else:  # These may be 0 or near 1, where doubling means nothing.
+                change, per = f"Raising {name} from {show(low)} to {show(high)}", 1.0
+            effects.append(_effect(boundary, change, slices[low], slices[high], per=per))
         if numbers and None in known:
             effects.append(_effect(boundary, f"Clipping at {show(numbers[0])}", slices[None], slices[numbers[0]]))
     return effects

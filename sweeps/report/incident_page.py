@@ -39,8 +39,12 @@ def _chart(incident: Incident, name: str, series: tuple[float | None, ...]) -> C
         for step, value in zip(incident.steps, series, strict=True)
     ]
     uprights = [
-        Shape(kind=kind, colour=colour, points=[((step - first) / span, y) for y in (0, 1)])
-        for kind, (colour, step) in zip(("line", "dashed"), marked.items(), strict=True)
+        Shape(
+            kind="line" if colour == "collapsed" else "dashed",
+            colour=colour,
+            points=[((step - first) / span, y) for y in (0, 1)],
+        )
+        for colour, step in marked.items()
         if step is not None
     ]
     return Chart(

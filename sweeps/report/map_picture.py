@@ -1,5 +1,7 @@
 """The stability maps as one picture: a row at the recommendation, and one at the user's settings."""
 
+import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +15,18 @@ from sweeps.report.zones import RISK_LEVELS
 FADED = 0.25
 MARKS = {"yours": ("P", palette.YOURS, 11), "recommended": ("*", palette.RECOMMENDED, 17)}
 # In inches: the picture's width for each number of maps in a row, the legend's share of it, and a row's height.
-WIDTHS, LEGEND, ROW = {1: 8.0, 2: 10.0, 3: 12.5}, 2.3, 3.3
+WIDTHS, LEGEND, ROW = {1: 8.0, 2: 10.0, 3: 12.5, 4: 15.0}, 2.3, 3.3
 MIN_HEIGHT = 4.9
+# A map's title has room for this many held settings. More stand in the row's title, at so many characters an inch.
+TITLED, CHARACTERS_PER_INCH = 2, 13
 
 
 @styled()
 def map_picture(maps: Maps, title: str) -> bytes:
     drawn, views = [index for index, setting in enumerate(maps.settings) if setting.drawn], maps.views
-    width, height = WIDTHS[len(drawn)], max(ROW * len(views) + 0.6, MIN_HEIGHT)
+    down = math.ceil(len(drawn) / max(WIDTHS))
+    across = math.ceil(len(drawn) / down)
+    width, height = WIDTHS[across], max(ROW * down * len(views) + 0.6, MIN_HEIGHT)
     figure = Figure(figsize=(width, height))
     figure.subplots_adjust(
         left=0.85 / width,
@@ -30,10 +36,17 @@ def map_picture(maps: Maps, title: str) -> bytes:
         wspace=0.07,
         hspace=0.5,
     )
-    for view, row in zip(views, figure.subplots(len(views), len(drawn), squeeze=False), strict=True):
-        figure.text(0.85 / width, row[0].get_position().y1 + 0.32 / height, view.title, fontweight="bold")
-        for index, axes in zip(drawn, row, strict=True):
-            _map(axes, maps, index, view.held, labelled=index == drawn[0])
+    for number, view in enumerate(views):
+        for place, index in enumerate(drawn):
+            axes = figure.add_subplot(down * len(views), across, number * down * across + place + 1)
+            _map(axes, maps, index, view.held, labelled=place % across == 0)
+            if not place:
+                top = axes.get_position().y1
+        long = len(maps.settings) > TITLED + 1
+        figure.text(0.85 / width, top + (0.32 + 0.1 * long) / height, view.title, fontweight="bold")
+        if long:
+            words = textwrap.fill(_held(maps, view.held), round((width - LEGEND - 0.85) * CHARACTERS_PER_INCH))
+            figure.text(0.85 / width, top + 0.36 / height, words, fontsize=9, va="top")
     figure.text(0.1 / width, 1 - 0.3 / height, title, fontsize=12, fontweight="bold")
     note = "Faint bursts had other values of the held settings, so the zones behind them do not apply to them."
     figure.text(0.1 / width, 0.08 / height, note, fontsize=9, color="#555555")
@@ -52,9 +65,14 @@ def _map(axes: Axes, maps: Maps, index: int, held: Sequence[int], *, labelled: b
     _dots(axes, maps, index, held)
     _marks(axes, maps, index, held)
     unit_axes(axes, across=setting.ticks, up=maps.rate_ticks if labelled else [])
-    others = (f"{s.name} {s.labels[at]}" for s, at in zip(maps.settings, held, strict=True) if s is not setting)
-    axes.set(xlabel=setting.name, ylabel="learning_rate" * labelled, title=f"at {', '.join(others)}")
+    title = _held(maps, held, but=index) if len(held) <= TITLED + 1 else ""
+    axes.set(xlabel=setting.name, ylabel="learning_rate" * labelled, title=title)
     axes.set_facecolor(palette.UNKNOWN)
+
+
+def _held(maps: Maps, held: Sequence[int], *, but: int | None = None) -> str:
+    pairs = enumerate(zip(maps.settings, held, strict=True))
+    return "at " + ", ".join(f"{setting.name} {setting.labels[at]}" for index, (setting, at) in pairs if index != but)
 
 
 def _zones(axes: Axes, maps: Maps, xs: list[float], columns: list[Column]) -> None:

@@ -4,11 +4,12 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from stability import Axis, Boundary, Outcome, Recommendation, Settings
 from stability.observation import CLEAR_GAIN
 from stability.outcome import gain
-from stability.settings import SLICE_NAMES, round_down, show
+from stability.settings import BATCH_SIZE, SETTING_NAMES, Scale, round_down, setting_named, show
 from sweeps.answer.answer import Answer
 from sweeps.folder import Record
 from sweeps.report.scales import LogScale, Tick, spaced
@@ -17,6 +18,9 @@ from sweeps.tasks import Phase
 
 # More values of a setting than this add to the page's size and not to what it shows.
 MAX_COLUMNS = 9
+# The four usual settings make about 500 slices, and each extra one would multiply that by up to ten. Past this many,
+# a map gets fewer columns, and the menus offer one change at a time.
+MAX_SLICES, FEWER_COLUMNS = 800, 7
 MAX_DOTS = 1200
 # Shares of a map's width: its margins, the room left for "off", and how far a listed value's column reaches out.
 MARGIN, OFF_ROOM, REACH = 0.08, 0.17, 0.05
@@ -26,6 +30,8 @@ NEAR = 0.22
 PINNED_STRIP = 1.5
 # A map ends at this many times the highest rate that was tried.
 HEADROOM = 3.0
+
+Indices = tuple[int, ...]  # a slice, by the index of each setting's value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +76,7 @@ class View:
 
     title: str
     held: list[int]
+    choices: list[list[int]]  # the indices that each setting's menu offers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +94,10 @@ class Maps:
     bottom: float  # of the swept rates
     top: float
     settings: list[Columns]
-    columns: list[Column | None]  # for the product of the settings' values, the last varying fastest
+    slices: list[Indices]  # those that have a column
+    columns: list[Column | None]
+    views: list[View]
+    one_change: bool  # whether the slices only suffice to change one menu at a time
     marks: list[Mark]
     dots: list[Dot]
     bursts: int
@@ -102,28 +112,17 @@ class Maps:
         """The values at which to compare settings: the user's, unless their batch size is ruled out."""
         return next((mark.nearest for mark in self.marks if self.column(mark.nearest)), self.marks[0].nearest)
 
-    @property
-    def views(self) -> list[View]:
-        """A mark is true only on the maps that hold its own values, so each mark gets a row unless they share one."""
-        yours, *recommended = self.marks
-        views = [View(title="At the recommendation", held=mark.nearest) for mark in recommended]
-        if not self.stated:
-            return views or [View(title="At usual settings", held=yours.nearest)]
-        if views and yours.at == views[0].held:
-            return [View(title="At your settings and the recommendation", held=yours.nearest)]
-        title = "Nearest to your settings" if None in yours.at else "At your settings"
-        return [*views, View(title=title, held=yours.nearest)]
-
     def column(self, indices: Sequence[int]) -> Column | None:
-        flat = 0
-        for setting, index in zip(self.settings, indices, strict=True):
-            flat = flat * len(setting.values) + index
-        return self.columns[flat]
+        return self._by_slice[tuple(indices)]
+
+    @cached_property
+    def _by_slice(self) -> dict[Indices, Column | None]:
+        return dict(zip(self.slices, self.columns, strict=True))
 
 
 def maps_of(result: Answer, recommendation: Recommendation | None, records: Sequence[Record]) -> Maps:
     boundary, present = result.boundary, result.present
-    rates = boundary.space.learning_rate
+    space, rates = boundary.space, boundary.space.learning_rate
     strip = PINNED_STRIP if rates.pinned else 1.0
     low, high = rates.low / strip, rates.high * strip
     bursts = [record for record in records if record.burst.phase is not Phase.CONFIRM]
@@ -134,35 +133,88 @@ def maps_of(result: Answer, recommendation: Recommendation | None, records: Sequ
     scale = LogScale(min(low, own / PINNED_STRIP), max(high, own * PINNED_STRIP))
 
     marked = {"yours": present} | ({"recommended": recommendation.settings} if recommendation else {})
-    settings = [_columns(boundary, name, [getattr(s, name) for s in marked.values()]) for name in SLICE_NAMES]
-    slices = boundary.space.slices(setting.values for setting in settings)
+    # An extra setting that is pinned gets neither a map nor a menu.
+    names = [name for name in space.slice_names if name in SETTING_NAMES or not space.axis(name).pinned]
+    for count in (MAX_COLUMNS, FEWER_COLUMNS):
+        settings = [_columns(boundary, name, [one.get(name) for one in marked.values()], count) for name in names]
+        many = names[-1] not in SETTING_NAMES and math.prod(len(setting.values) for setting in settings) > MAX_SLICES
+        if not many:
+            break
     marks = [_mark(boundary, kind, one, scale, settings) for kind, one in marked.items()]
     if not result.knows_own_rate:
         marks[0] = replace(marks[0], at=[None] * len(settings))
+    views = _views(marks, settings, stated=result.knows_own_rate)
+    if many:
+        views, slices = _one_change_at_a_time(views, marks, settings)
+    else:
+        slices = list(itertools.product(*views[0].choices))
+    base = replace(space.nearest(present), learning_rate=rates.low)
+    held = [base.changed({s.name: s.values[at] for s, at in zip(settings, one, strict=True)}) for one in slices]
     return Maps(
         rate_ticks=[(scale(rates.low), show(rates.low))] if rates.pinned else scale.ticks(),
         bottom=scale(low),
         top=scale(high),
         settings=settings,
-        columns=[_column(zones, scale, low, high) if zones else None for zones in zones_of(boundary, slices)],
+        columns=[_column(zones, scale, low, high) if zones else None for zones in zones_of(boundary, held)],
+        slices=slices,
+        views=views,
+        one_change=many,
         marks=marks,
         stated=result.knows_own_rate,
-        dots=[_dot(boundary, record, scale) for record in spaced(bursts, MAX_DOTS)],
+        dots=[_dot(boundary, record, scale, names) for record in spaced(bursts, MAX_DOTS)],
         bursts=len(bursts),
     )
+
+
+def _views(marks: Sequence[Mark], settings: Sequence[Columns], *, stated: bool) -> list[View]:
+    """A mark is true only on the maps that hold its own values, so each mark gets a row unless they share one."""
+    yours, *recommended = marks
+    rows = {"At the recommendation": recommended[0].nearest} if recommended else {}
+    if not stated:
+        rows = rows or {"At usual settings": yours.nearest}
+    elif yours.at in rows.values():
+        rows = {"At your settings and the recommendation": yours.nearest}
+    else:
+        rows["Nearest to your settings" if None in yours.at else "At your settings"] = yours.nearest
+    choices = [list(range(len(setting.values))) for setting in settings]
+    return [View(title=title, held=held, choices=choices) for title, held in rows.items()]
+
+
+def _one_change_at_a_time(
+    views: Sequence[View], marks: Sequence[Mark], settings: Sequence[Columns]
+) -> tuple[list[View], list[Indices]]:
+    """The views with menus that offer the ends of each range, as far as MAX_SLICES allows, and the slices for them."""
+
+    def moved(held: Sequence[int], index: int, at: int) -> Indices:
+        return (*held[:index], at, *held[index + 1 :])
+
+    def maps_at(held: Sequence[int]) -> set[Indices]:
+        return {moved(held, index, at) for index, setting in enumerate(settings) for at in range(len(setting.values))}
+
+    slices, offered = {one for mark in marks for one in maps_at(mark.nearest)}, []
+    for view in reversed(views):  # the user's own row is the last, and has the first claim
+        choices = [[at] for at in view.held]
+        for index, setting in enumerate(settings):
+            for end in sorted({0, len(setting.values) - 1} - {view.held[index]}):
+                if len(more := slices | maps_at(moved(view.held, index, end))) <= MAX_SLICES:
+                    slices, choices[index] = more, sorted([*choices[index], end])
+        offered.append(replace(view, choices=choices))
+    return offered[::-1], sorted(slices)
 
 
 def _highest(bursts: Sequence[Record]) -> float:
     return max(record.burst.settings.learning_rate for record in bursts)
 
 
-def _x(axis: Axis, value: float | None) -> float:
+def position_on(axis: Axis, value: float | None) -> float:
+    """Where a value lies across a map."""
     if axis.pinned:
         return 0.5
     if value is None:
         return 1 - MARGIN
     room = 1 - 2 * MARGIN - OFF_ROOM * axis.off
-    return round(MARGIN + room * (LogScale(axis.low, axis.high)(value) if axis.low < axis.high else 0.0), 4)
+    low, high, stretched = map(axis.scale.stretched, (axis.low, axis.high, value))
+    return round(MARGIN + room * (LogScale(low, high)(stretched) if low < high else 0.0), 4)
 
 
 def _between(axis: Axis, name: str) -> list[float]:
@@ -171,17 +223,22 @@ def _between(axis: Axis, name: str) -> list[float]:
     if axis.continuous or 2 * len(gaps) >= MAX_COLUMNS:
         return []
     shares = (0.25, 0.5, 0.75) if len(gaps) == 1 else (0.5,)
-    values = [low * (high / low) ** share for low, high in gaps for share in shares]
-    return [round(value) if name == "batch_size" else float(f"{value:.3g}") for value in values]
+    ends = [(axis.coordinate(low), axis.coordinate(high)) for low, high in gaps]
+    coordinates = [low + share * (high - low) for low, high in ends for share in shares]
+    if setting_named(name).whole and axis.scale is Scale.LOG:
+        return [round(math.exp(coordinate)) for coordinate in coordinates]
+    return [axis.value_at(coordinate, 3) for coordinate in coordinates]
 
 
-def _columns(boundary: Boundary, name: str, marked: list[float | None]) -> Columns:
-    axis: Axis = getattr(boundary.space, name)
-    wanted = {*spaced(axis.grid(MAX_COLUMNS), MAX_COLUMNS), *(value for value in marked if axis.contains(value))}
+def _columns(boundary: Boundary, name: str, marked: list[float | None], count: int) -> Columns:
+    space, axis = boundary.space, boundary.space.axis(name)
+    wanted = {*spaced(axis.grid(count), MAX_COLUMNS), *(value for value in marked if axis.contains(value))}
     excluded = {size for size in (*wanted, *axis.points) if name == "batch_size" and boundary.exclusion(int(size or 0))}
     between = {value for value in _between(axis, name) if name != "batch_size" or not boundary.exclusion(int(value))}
-    values = sorted(wanted | excluded | between | {*axis.points[-1:]}, key=lambda value: value or math.inf)
-    xs = [_x(axis, value) for value in values]
+    values = sorted(
+        wanted | excluded | between | {*axis.points[-1:]}, key=lambda value: math.inf if value is None else value
+    )
+    xs = [position_on(axis, value) for value in values]
 
     runs = []
     groups = itertools.groupby(enumerate(xs), lambda pair: (values[pair[0]] in excluded, values[pair[0]] is None))
@@ -190,16 +247,16 @@ def _columns(boundary: Boundary, name: str, marked: list[float | None]) -> Colum
         reach = 0.5 - MARGIN if axis.pinned else 0.0 if axis.continuous and not off else REACH
         if not ruled_out:
             runs.append([(run[0][0], run[0][1] - reach), *run, (run[-1][0], run[-1][1] + reach)])
-    swept = [other for other in SLICE_NAMES if not getattr(boundary.space, other).pinned]
+    swept = [other for other in space.slice_names if not space.axis(other).pinned]
     return Columns(
         name=name,
         values=values,
         labels=[show(value) for value in values],
         xs=xs,
-        ticks=[(_x(axis, value), show(value)) for value in spaced(axis.grid(5), MAX_COLUMNS)],
+        ticks=[(position_on(axis, value), show(value)) for value in spaced(axis.grid(5), MAX_COLUMNS)],
         runs=runs,
         ruled_out=[x for x, value in zip(xs, values, strict=True) if value in excluded],
-        drawn=name in (swept or SLICE_NAMES[:1]),
+        drawn=name in (swept or [BATCH_SIZE.name]),
     )
 
 
@@ -225,21 +282,23 @@ def _column(zones: Zones, scale: LogScale, low: float, high: float) -> Column:
 def _mark(boundary: Boundary, kind: str, settings: Settings, scale: LogScale, columns: list[Columns]) -> Mark:
     at, nearest = [], []
     for setting in columns:
-        axis, value = getattr(boundary.space, setting.name), getattr(settings, setting.name)
+        axis, value = boundary.space.axis(setting.name), settings.get(setting.name)
         at.append(setting.values.index(value) if value in setting.values else None)
-        distances = [abs(x - _x(axis, value if axis.contains(value) else axis.nearest(value))) for x in setting.xs]
+        distances = [
+            abs(x - position_on(axis, value if axis.contains(value) else axis.nearest(value))) for x in setting.xs
+        ]
         nearest.append(distances.index(min(distances)) if at[-1] is None else at[-1])
     return Mark(kind=kind, words=str(settings), y=scale(settings.learning_rate), at=at, nearest=nearest)
 
 
-def _dot(boundary: Boundary, record: Record, scale: LogScale) -> Dot:
+def _dot(boundary: Boundary, record: Record, scale: LogScale, names: Sequence[str]) -> Dot:
     settings = record.burst.settings
     # Bursts that share a listed value are spread sideways, by the golden ratio, so that they do not hide each other.
     aside = ((record.burst.number * 0.618034) % 1 - 0.5) * 1.5 * REACH
     xs = []
-    for name in SLICE_NAMES:
-        axis, value = getattr(boundary.space, name), getattr(settings, name)
-        xs.append(round(_x(axis, value) + (0.0 if axis.continuous and value is not None else aside), 3))
+    for name in names:
+        axis, value = boundary.space.axis(name), settings.get(name)
+        xs.append(round(position_on(axis, value) + (0.0 if axis.continuous and value is not None else aside), 3))
     weak = record.outcome is Outcome.STABLE and (gained := gain_of(record)) is not None and gained < CLEAR_GAIN
     return Dot(outcome=record.outcome, y=scale(settings.learning_rate), xs=xs, words=describe_burst(record), weak=weak)
 

@@ -1,11 +1,10 @@
 """`report.html`, one page that needs no network, and the same pictures as PNG files."""
 
-import dataclasses
+import itertools
 from collections import Counter
 from typing import Any
 
 from stability.observation import CLEAR_GAIN
-from stability.settings import SETTING_NAMES
 from sweeps.answer.answer import Answer
 from sweeps.answer.summary import Section, headline, summary
 from sweeps.folder import Ledger, SweepFolder, write_whole
@@ -40,7 +39,7 @@ def write_report(folder: SweepFolder) -> None:
     bursts = [record for record in records if record.burst.phase is not Phase.CONFIRM]
     maps = maps_of(result, recommendation, records)
     held: dict[str, Any] = {s.name: s.values[at] for s, at in zip(maps.settings, maps.start, strict=True)}
-    effects = effects_at(result.boundary, dataclasses.replace(result.present, **held))
+    effects = effects_at(result.boundary, result.present.changed(held))
     drawn = {
         MAP: _map(result, maps),
         CURVES: pictures.curves_picture(panels),
@@ -54,6 +53,9 @@ def write_report(folder: SweepFolder) -> None:
         else:
             (folder.path / name).unlink(missing_ok=True)
     alert, sections = alert_of(result), summary(result)
+    after = itertools.dropwhile(lambda section: section.title != "Remedies", sections)
+    remedies = list(itertools.takewhile(lambda section: section.title != "Note", after))
+    sections = [section for section in sections if section not in remedies]
     said = (*PLACED_SECTIONS, *["Use"] * bool(recommendation), *["Yours"] * bool(alert))
     page = render(
         "report.html",
@@ -61,6 +63,7 @@ def write_report(folder: SweepFolder) -> None:
         headline=headline(result, recommendation),
         alert=alert,
         sections=sections,
+        remedies=remedies,
         opening=sorted((s for s in sections if not s.code and s.title not in said), key=_rank),
         maps=maps,
         effects=effects,
@@ -71,9 +74,8 @@ def write_report(folder: SweepFolder) -> None:
         rates_run=rates_run(records),
         clear_gain=CLEAR_GAIN,
         errors=Counter(r.failure.message for r in records if r.failure).most_common(LISTED_ERRORS),
-        setting_names=SETTING_NAMES,
         levels=RISK_LEVELS,
-        plots={"maps": maps, "views": maps.views, "curves": panels, "near": NEAR, "shapes": palette.OUTCOME_SHAPES},
+        plots={"maps": maps, "curves": panels, "near": NEAR, "shapes": palette.OUTCOME_SHAPES},
     )
     write_whole(folder.report, page)
 

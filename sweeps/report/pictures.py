@@ -19,6 +19,7 @@ from sweeps.report.effects import Effect, factor_scale
 
 BLUE, GREY = "#0072b2", "#6b6b6b"
 PANELS_ACROSS = 3
+CHARACTERS_PER_INCH = 12.5
 HATCHES = {Outcome.EXPLODED: "//", Outcome.NON_FINITE: ".."}
 
 
@@ -46,8 +47,9 @@ def curves_picture(panels: Sequence[CurvePanel]) -> bytes:
 @styled()
 def effects_picture(effects: Sequence[Effect]) -> bytes:
     height = 1.2 + 0.38 * len(effects)
-    figure = Figure(figsize=(7.6, height))
-    axes = figure.add_axes((0.47, 0.6 / height, 0.49, 1 - 1.05 / height))
+    labels = max(3.57, max(len(effect.change) for effect in effects) / CHARACTERS_PER_INCH)
+    figure = Figure(figsize=((width := labels + 4.03), height))
+    axes = figure.add_axes((labels / width, 0.6 / height, 3.72 / width, 1 - 1.05 / height))
     scale = factor_scale(effects)
     rows = [1 - (index + 0.5) / len(effects) for index in range(len(effects))]
     for y, effect in zip(rows, effects, strict=True):

@@ -1,10 +1,9 @@
 """A small stability map in characters: the rate runs along each row."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from stability import Recommendation, Settings
-from stability.settings import SLICE_NAMES, show
+from stability.settings import WARMUP, show
 from sweeps.answer.answer import Answer
 from sweeps.report.scales import LogScale
 from sweeps.report.zones import RISK_LEVELS, Zones, zones_of
@@ -52,11 +51,14 @@ def _rows(result: Answer, recommendation: Recommendation | None) -> Iterator[tup
         base,
         YOURS if own else "",
     )
-    for name in SLICE_NAMES:
-        values = getattr(result.boundary.space, name).grid()
+    boundary = result.boundary
+    ends = {name: boundary.space.axis(name).grid() for name in boundary.space.slice_names}
+    if boundary.warmed and boundary.warmed.has_edge:  # the last warm-up that was tried as a remedy
+        ends[WARMUP.name] = boundary.warmed.space.axis(WARMUP.name).grid()[-1:]
+    for name, values in ends.items():
         for value in dict.fromkeys([values[0], values[-1]]):
-            if value != getattr(base, name):
-                yield f" with {name} {show(value)}", replace(base, **{name: value}), ""
+            if value != base.get(name):
+                yield f" with {name} {show(value)}", base.changed({name: value}), ""
     if recommendation:
         yield "recommended", recommendation.settings, RECOMMENDED
 

@@ -31,10 +31,17 @@ class Zones:
 
 def zones_of(boundary: Boundary, slices: Sequence[Settings]) -> list[Zones | None]:
     """The zones in the slice of each settings; None where it was not swept or its batch size is ruled out."""
+    found = _zones(boundary, slices)
+    for settings in slices:
+        if settings not in found and (warmed := boundary.part_for(settings)) is not boundary:
+            found |= _zones(warmed, [settings])
+    return [found.get(settings) for settings in slices]
+
+
+def _zones(boundary: Boundary, slices: Sequence[Settings]) -> dict[Settings, Zones]:
     rates = boundary.space.learning_rate
-    known = [s for s in slices if boundary.covers(s)]
-    if not known:
-        return [None] * len(slices)
+    if not (known := [s for s in slices if boundary.covers(s)]):
+        return {}
     contours = _contours(boundary, known)
     middle = contours[:, RISK_LEVELS.index(0.5)]
     draws = np.exp(boundary.posterior.log_rates_at(0.5, known))
@@ -49,7 +56,7 @@ def zones_of(boundary: Boundary, slices: Sequence[Settings]) -> list[Zones | Non
             slow_to=float(slow[index]),
             edge=Edge(rate=rate, low=low, high=high) if boundary.has_edge and 0 < rate < math.inf else None,
         )
-    return [found.get(settings) for settings in slices]
+    return found
 
 
 def _at(slices: Sequence[Settings], log_rates: Floats) -> list[Settings]:

@@ -7,7 +7,6 @@ the model loads where only MLflow, pandas, NumPy and SciPy are installed.
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +18,36 @@ from stability import Boundary, Settings
 from stability.boundary import DEFAULT_RISK
 from stability.longer_runs import with_longer_runs
 from stability.recommendation import Confirmation
-from stability.settings import SETTING_NAMES, SETTINGS, Setting
+from stability.settings import CLIP, FIXED_SETTINGS, Arguments, Scale, Setting, setting_named
 
 NUMBERS = ("risk", "risk_upper_bound", "edge_learning_rate", "max_safe_learning_rate")
 ANSWERS = ("safe", *NUMBERS, "too_slow", "reason")
+EXPECTED = {Scale.LOG: "a finite number above 0", Scale.COMPLEMENT: "a number from 0 up to, but not including, 1"}
+
+
+def columns_of(present: Settings, arguments: Mapping[str, float] | None) -> list[str]:
+    """The settings that may be asked about. `arguments` are the optimizer's, swept or not."""
+    return [
+        *(setting.name for setting in FIXED_SETTINGS),
+        *Arguments({**(arguments or {}), **present.optimizer}).named(),
+    ]
 
 
 class BoundaryModel:
     """Answers as `stability check` does. A setting that is left out is the workload's own; a null clip is off."""
 
-    def __init__(self, boundary: Boundary, present: Settings, failed: Sequence[Confirmation]) -> None:
+    def __init__(
+        self,
+        boundary: Boundary,
+        present: Settings,
+        failed: Sequence[Confirmation],
+        arguments: Mapping[str, float] | None = None,
+    ) -> None:
         self._boundary, self._present, self._failed = boundary, present, failed
+        self._columns = columns_of(present, arguments)
+        # An argument that was not swept is covered at the workload's own value, and only there.
+        own = (arguments or {}).items()
+        self._unswept = Arguments(pair for pair in own if pair[0] not in boundary.space.optimizer).named()
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
         risk = (params or {}).get("risk", DEFAULT_RISK)
@@ -45,14 +63,16 @@ class BoundaryModel:
         return answers.astype({"safe": bool, "too_slow": bool} | known)
 
     def _settings(self, row: Mapping[str, Any]) -> Settings:
-        if unknown := [name for name in row if name not in SETTING_NAMES]:
-            raise _refusal(f"There is no setting {unknown[0]!r}; the columns are {', '.join(SETTING_NAMES)}.")
-        given = {s.name: _value(s, row[s.name]) for s in SETTINGS if not pd.isna(row.get(s.name))}
+        if unknown := [name for name in row if name not in self._columns]:
+            raise _refusal(f"There is no setting {unknown[0]!r}; the columns are {', '.join(self._columns)}.")
+        given = {name: _value(setting_named(name), cell) for name, cell in row.items() if not pd.isna(cell)}
         if "learning_rate" not in given:
             raise _refusal("learning_rate: expected a finite number above 0, got none.")
-        if "clip" in row:
-            given.setdefault("clip", None)
-        return replace(self._present, **given)
+        if CLIP.name in row:
+            given.setdefault(CLIP.name, None)
+        return self._present.changed(
+            {n: value for n, value in given.items() if (n, value) not in self._unswept.items()}
+        )
 
 
 def _table(given: Any) -> pd.DataFrame:
@@ -71,8 +91,9 @@ def _value(setting: Setting, cell: Any) -> Any:
         value = math.nan if isinstance(cell, bool) else float(cell)
     except (TypeError, ValueError):
         value = math.nan
-    if not 0 < value < math.inf:
-        raise _refusal(f"{setting.name}: expected a finite number above 0, got {cell!r}.")
+    if not setting.scale.allows(value):
+        expected = EXPECTED.get(setting.scale, "0 or a finite number above it")
+        raise _refusal(f"{setting.name}: expected {expected}, got {cell!r}.")
     if setting.whole and not value.is_integer():
         raise _refusal(f"{setting.name}: expected a whole number, got {cell!r}.")
     return int(value) if setting.whole else value
@@ -86,4 +107,5 @@ def _load_pyfunc(path: str) -> BoundaryModel:
     """The function that MLflow calls in a model's loader module."""
     stored = json.loads(Path(path).read_text(encoding="utf-8"))
     failed = [Confirmation.from_dict(one) for one in stored["failed"]]
-    return BoundaryModel(Boundary.from_dict(stored["boundary"]), Settings(**stored["present"]), failed)
+    boundary, present = Boundary.from_dict(stored["boundary"]), Settings(**stored["present"])
+    return BoundaryModel(boundary, present, failed, stored.get("arguments"))

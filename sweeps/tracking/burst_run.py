@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 
 from stability import Outcome, Settings, Space, Trace
-from stability.settings import SETTING_NAMES, show
+from stability.settings import Scale, show
 from stability.space import OFF_DISTANCE, Floats
 from sweeps.folder import Record
 from sweeps.report.maps import gain_of
@@ -57,7 +57,8 @@ class Child:
             points += _curve("loss", trace.losses, np.arange(len(trace.losses)), record.failure_step)
             updates = np.flatnonzero(trace.gradient_norms != -1)
             points += _curve("gradient_norm", trace.gradient_norms, updates, record.failure_step)
-        settings = {name: "off" if value is None else repr(value) for name, value in asdict(burst.settings).items()}
+        named = {name: burst.settings.get(name) for name in space.names}
+        settings = {name: "off" if value is None else repr(value) for name, value in named.items()}
         start_time = parent_start + burst.number  # MLflow lists runs by it
         return cls(
             name=f"{burst.phase} {burst.number}: {record.outcome} at {show(burst.settings.learning_rate)}",
@@ -73,8 +74,10 @@ class Child:
 def _logs(settings: Settings, space: Space) -> dict[str, float]:
     """MLflow's parallel coordinates have no log axes, and draw a param as text labels if one run has it "off"."""
     logs = {}
-    for name in SETTING_NAMES:
-        axis, value = getattr(space, name), getattr(settings, name)
+    for name, axis in space.axes.items():
+        if axis.scale is not Scale.LOG:  # It may be 0, and its param is always a number.
+            continue
+        value = settings.get(name)
         off = axis.high * math.exp(OFF_DISTANCE) if axis.points else 1.0
         logs[f"log10_{name}"] = math.log10(off if value is None else value)
     return logs

@@ -19,7 +19,7 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 import stability
 from stability.boundary import DEFAULT_RISK
-from stability.settings import SETTINGS
+from stability.settings import setting_named
 from sweeps.answer.answer import FORMAT, Answer
 from sweeps.tracking import boundary_model
 from sweeps.tracking.connection import every
@@ -50,7 +50,13 @@ def log_boundary(client: MlflowClient, run: Run, result: Answer, *, register_as:
     run_id, experiment_id = run.info.run_id, run.info.experiment_id
     failed = [asdict(replace(confirmation, traceback=None)) for confirmation in result.long_runs if confirmation.failed]
     stored = json.dumps(
-        {"format": FORMAT, "present": asdict(result.present), "failed": failed, "boundary": result.boundary.to_dict()}
+        {
+            "format": FORMAT,
+            "present": asdict(result.present),
+            "arguments": result.profile.arguments,
+            "failed": failed,
+            "boundary": result.boundary.to_dict(),
+        }
     )
     fit = hashlib.sha256(f"{run_id}{stored}".encode()).hexdigest()
     if (found := _logged_models(client, experiment_id, fit)) is None:
@@ -91,9 +97,9 @@ def _logged_models(client: MlflowClient, experiment_id: str, fit: str) -> list[A
 def _save(staging: Path, stored: str, result: Answer, description: Model) -> Path:
     data, loader = staging / "boundary.json", Path(boundary_model.__file__)
     data.write_text(stored, encoding="utf-8")
-    # Null has no type, so an example that is unclipped leaves the clip out.
-    example = {name: value for name, value in asdict(result.boundary.space.nearest(result.present)).items() if value}
-    types = {s.name: "int64" if s.whole else "float64" for s in SETTINGS if s.name in example}
+    space = result.boundary.space
+    example = {name: value for name in space.names if (value := space.nearest(result.present).get(name)) is not None}
+    columns = boundary_model.columns_of(result.present, result.profile.arguments)
     # MLflow would otherwise copy the lock file of a uv project in the working directory, TensorFlow and all.
     os.environ["MLFLOW_UV_AUTO_DETECT"] = "false"
     mlflow.pyfunc.save_model(
@@ -103,8 +109,8 @@ def _save(staging: Path, stored: str, result: Answer, description: Model) -> Pat
         code_paths=[str(Path(stability.__file__).parent), str(loader)],
         mlflow_model=description,
         signature=SIGNATURE,
-        metadata={"inputs": {s.name: "long" if s.whole else "double" for s in SETTINGS}},
-        input_example=pd.DataFrame([example]).astype(types),
+        metadata={"inputs": {name: "long" if setting_named(name).whole else "double" for name in columns}},
+        input_example=pd.DataFrame([example]),
         pip_requirements=[f"{name}=={metadata.version(name)}" for name in REQUIRED],
     )
     return staging / "model"

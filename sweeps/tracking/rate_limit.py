@@ -7,22 +7,21 @@ a request whose answer was lost may have made a run already. One that was turned
 from http import HTTPStatus
 from typing import Any
 
-from mlflow.utils import request_utils
 from urllib3.util import Retry
 
 # MLflow's own default. The pauses double, and add up to four minutes, unless the server names them.
 BUSY_RETRIES = 7
 
+_increment = Retry.increment
 
-class _PatientWhenBusy(Retry):
-    def increment(self, *arguments: Any, **keywords: Any) -> Any:
-        response = keywords.get("response")
-        busy = response is not None and response.status == HTTPStatus.TOO_MANY_REQUESTS
-        free = busy and len(self.history) < BUSY_RETRIES
-        left = self.new(total=(self.total or 0) + free, status=(self.status or 0) + free)
-        return Retry.increment(left, *arguments, **keywords)
+
+def _increment_unless_busy(retry: Retry, *arguments: Any, **keywords: Any) -> Retry:
+    response = keywords.get("response")
+    if response is not None and response.status == HTTPStatus.TOO_MANY_REQUESTS and len(retry.history) < BUSY_RETRIES:
+        retry = retry.new(total=(retry.total or 0) + 1, status=(retry.status or 0) + 1)
+    return _increment(retry, *arguments, **keywords)
 
 
 def wait_out_rate_limits() -> None:
-    """Only for a process that is ours, and before its first request: MLflow keeps its sessions."""
-    vars(request_utils)["Retry"] = _PatientWhenBusy
+    """Only for a process that is ours. MLflow has several kinds of `Retry`, so the change is made to their base."""
+    Retry.increment = _increment_unless_busy  # type: ignore[method-assign, assignment]

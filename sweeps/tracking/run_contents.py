@@ -16,7 +16,6 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from stability import Recommendation
-from stability.settings import SETTING_NAMES
 from sweeps.answer.answer import Answer
 from sweeps.answer.summary import headline, recommendation_values, summary
 from sweeps.config import Config
@@ -62,7 +61,7 @@ def publish_sweep(client: MlflowClient, run_id: str, folder: SweepFolder) -> Non
 
 def _resolved(config: Config, result: Answer) -> dict[str, Any]:
     """The config with what the sweep settled filled in. It is itself a config."""
-    space = config.space.model_copy(update={name: getattr(result.boundary.space, name) for name in SETTING_NAMES})
+    space = config.space.with_axes(result.boundary.space.axes)
     mode = {} if result.profile.own_loop else {"clip_mode": result.profile.clip_mode}
     typed = config.model_copy(update={"space": space, **mode}).as_typed()
     return typed | {"name": result.name}
@@ -70,7 +69,7 @@ def _resolved(config: Config, result: Answer) -> dict[str, Any]:
 
 def _flat(resolved: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in resolved.items():
-        if isinstance(value, dict) and prefix != "space.":
+        if isinstance(value, dict) and (name == "optimizer" or not prefix.startswith("space.")):
             yield from _flat(value, f"{prefix}{name}.")
         elif isinstance(value, dict):
             yield f"{prefix}{name}", f"{value['low']:g} to {value['high']:g}{', or off' * value['off']}"
@@ -82,16 +81,18 @@ def _flat(resolved: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _metrics(result: Answer, recommendation: Recommendation | None) -> dict[str, float | None]:
     """Every metric that a sweep can have; None where this one has not."""
-    verdict, calibration = result.check(), result.boundary.calibration
+    verdict, calibration, names = result.check(), result.boundary.calibration, result.boundary.space.names
     confirmation = recommendation.confirmation if recommendation else None
-    recommended = (*SETTING_NAMES, "risk", "risk_upper_bound")
+    remedies = {remedy.setting: remedy.value for remedy in result.remedies()}
     return {
         "bursts": result.bursts,
         "diverged": NOT_MEASURED,
         **{f"outcomes.{outcome}": count for outcome, count in result.outcomes.items()},
         "edge_learning_rate": verdict.edge_learning_rate,
         "max_safe_learning_rate": verdict.max_safe_learning_rate,
-        **{f"recommended.{name}": getattr(recommendation, name, None) for name in recommended},
+        **{f"recommended.{n}": recommendation.settings.get(n) if recommendation else None for n in names},
+        **{f"recommended.{name}": getattr(recommendation, name, None) for name in ("risk", "risk_upper_bound")},
+        **{f"remedies.{name}": remedies.get(name) for name in result.remedy_names},
         **{f"drift.{name}": getattr(result.drift, name, None) for name in ("factor", "low", "high")},
         "confirmed_runs": confirmation.runs if confirmation else 0,
         **{f"calibration.{name}": getattr(calibration, name, None) for name in ("brier", "base_brier")},

@@ -12,11 +12,17 @@ from sweeps.folder import Ledger, SweepFolder
 from sweeps.report.page import write_report
 from sweeps.report.result import Result
 from sweeps.tracking.run_contents import publish_sweep
-from tests.report import rough
+from tests.report import heavy_ball, rough
 from tests.support import QUADRATIC, sweep_in_process
 
 NAME = "</script><img id='injected' src=x> $\\frac$ [a](b) {{ 7 * 7 }}"
 UNCLIPPED = {"batch_size": [32, 64], "init_scale": 1, "clip": "off"}
+EXTRAS = {
+    "warmup_steps": [0, 10, 40],
+    "optimizer.momentum": {"low": 0, "high": 0.9},
+    "optimizer.weight_decay": {"low": 0, "high": 0.1},
+    "optimizer.epsilon": {"low": 1e-8, "high": 1e-3},
+}
 # The quadratic's edge is near 1 without clipping.
 CONFIGS = {
     "mixed": (
@@ -25,6 +31,10 @@ CONFIGS = {
     ),
     "all_diverged": (QUADRATIC, {"bursts": 16, "space": UNCLIPPED | {"learning_rate": {"low": 10, "high": 100}}}),
     "none_diverged": (QUADRATIC, {"bursts": 64, "space": UNCLIPPED | {"learning_rate": {"low": 1e-4, "high": 0.1}}}),
+    "eight_settings": (
+        f"{heavy_ball.__file__}:train",
+        {"bursts": 64, "steps": 40, "confirm_seeds": 2, "compare_seeds": 0, "space": EXTRAS},
+    ),
     "pinned_rate": (QUADRATIC, {"bursts": 24, "space": UNCLIPPED | {"learning_rate": 0.05, "batch_size": 32}}),
 }
 

@@ -61,7 +61,13 @@ def test_the_model_holds_no_pickle_and_no_bytecode(published, tmp_path):
 
 def test_the_model_declares_its_use_and_needs_no_training_library(saved):
     model = mlflow.pyfunc.load_model(str(saved))
-    assert sorted(model.metadata.metadata["inputs"]) == ["batch_size", "clip", "init_scale", "learning_rate"]
+    assert sorted(model.metadata.metadata["inputs"]) == [
+        "batch_size",
+        "clip",
+        "init_scale",
+        "learning_rate",
+        "warmup_steps",
+    ]
     assert model.predict(model.input_example)["safe"].tolist() == [True]
     requirements = (saved / "requirements.txt").read_text().split()
     assert [line.partition("==")[0] for line in requirements] == ["mlflow", "numpy", "pandas", "scipy"]
@@ -77,7 +83,7 @@ def test_a_setting_left_out_is_the_workloads_own_and_bad_ones_are_refused(saved,
     with pytest.raises(mlflow.MlflowException, match="no setting 'batch-size'; the columns are learning_rate, batch_"):
         model.predict(pd.DataFrame({"learning_rate": [0.5], "batch-size": [8]}))
     for cell in (8.5, "many", True, [8, 32]):
-        with pytest.raises(mlflow.MlflowException, match="(?i)expected a"):
+        with pytest.raises(mlflow.MlflowException, match=r"(?i)expected a"):
             model.predict(pd.DataFrame({"learning_rate": [0.5], "batch_size": [cell]}))
     with pytest.raises(mlflow.MlflowException, match="batch_size: expected a finite number above 0"):
         model.predict(pd.DataFrame({"learning_rate": [0.5], "batch_size": [0]}))

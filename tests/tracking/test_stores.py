@@ -98,7 +98,7 @@ def test_a_moved_or_copied_project_keeps_to_its_own_store(shared, folder, as_pub
     copy = SweepFolder(tmp_path / "copy" / "stability-runs" / "sweep")
     assert store.tracking_uri(copy) == f"sqlite:///{tmp_path}/copy/stability-runs/mlflow.db"
 
-    moved = (tmp_path / "project").rename(tmp_path / "why? 100%20")
+    moved = (tmp_path / "project").rename(tmp_path / "why? #1")
     monkeypatch.chdir(tmp_path)
     folder = SweepFolder(moved / "stability-runs" / "sweep")
     assert store.sqlite_file(reviewing._store(folder)[0]) == moved / "stability-runs" / "mlflow.db"
@@ -113,7 +113,7 @@ def test_artifacts_that_a_user_keeps_elsewhere_stay_there(shared, folder, as_pub
     mlflow_client(uri).create_experiment(connection.DEFAULT_EXPERIMENT, place.as_uri())
     with as_publisher(folder, uri):
         publish(folder)
-    assert (place / folder.run_id / "bursts.json").is_file()
+    assert (place / folder.run_id / "artifacts" / "bursts.json").is_file()
 
 
 def test_a_store_on_s3_without_boto3_is_refused_before_the_first_burst(server, tmp_path, monkeypatch):

@@ -1,7 +1,9 @@
 // Draws what maps.py and curves.py laid out. Positions run from 0 to 1, and nothing is modelled here.
 "use strict";
 
-const { maps, views, curves, near, shapes } = JSON.parse(document.getElementById("plots").textContent);
+const { maps, curves, near, shapes } = JSON.parse(document.getElementById("plots").textContent);
+const { views } = maps;
+const columnsBySlice = new Map(maps.slices.map((indices, i) => [indices.join(), maps.columns[i]]));
 const WIDTH = 360, LEFT = 62, RIGHT = 18, TOP = 24, BOTTOM = 40;
 // In pixels, how far from a mark a finger or the mouse may be.
 const REACH = { touch: 24, mouse: 6 };
@@ -56,7 +58,7 @@ function plot(parent, { height, title, across, up, acrossName, upName }) {
 }
 
 function columnAt(indices) {
-  return maps.columns[indices.reduce((flat, index, i) => flat * maps.settings[i].labels.length + index, 0)];
+  return columnsBySlice.get(indices.join());
 }
 
 function drawZones({ svg, x, y, line }, xs, columns, hatch) {
@@ -75,8 +77,10 @@ function drawZones({ svg, x, y, line }, xs, columns, hatch) {
 }
 
 function drawMap(parent, setting, index, held, hatch) {
-  const others = [0, 1, 2].filter((other) => other !== index);
-  const title = `at ${others.map((i) => `${maps.settings[i].name} ${maps.settings[i].labels[held[i]]}`).join(", ")}`;
+  const others = [...held.keys()].filter((other) => other !== index);
+  // More than two held settings do not fit in a title, and the menus show them.
+  const values = others.map((i) => `${maps.settings[i].name} ${maps.settings[i].labels[held[i]]}`);
+  const title = others.length > 2 ? setting.name : `at ${values.join(", ")}`;
   const axes = { across: setting.ticks, up: maps.rate_ticks, acrossName: setting.name, upName: "learning_rate" };
   const frame = plot(parent, { height: 330, title, ...axes });
   const { svg, x, y } = frame;
@@ -110,7 +114,7 @@ function drawMap(parent, setting, index, held, hatch) {
 
 function drawViews() {
   forms.forEach((form, row) => {
-    const held = [...form.querySelectorAll("select")].map((select) => select.selectedIndex);
+    const held = [...form.querySelectorAll("select")].map((select) => Number(select.selectedOptions[0].dataset.at));
     const changed = held.some((at, i) => at !== views[row].held[i]);
     const parent = form.querySelector(".maps");
     parent.replaceChildren();
@@ -121,8 +125,14 @@ function drawViews() {
   });
 }
 
-function reset(form, row) {
-  form.querySelectorAll("select").forEach((select, i) => (select.selectedIndex = views[row].held[i]));
+function reset(form, kept = null) {
+  for (const select of form.querySelectorAll("select")) {
+    if (select !== kept) select.querySelector("[selected]").selected = true;
+  }
+}
+
+function onChange({ target }) {
+  if (maps.one_change && target.matches("select")) reset(target.form, target);
   drawViews();
 }
 
@@ -178,8 +188,13 @@ for (const item of document.querySelectorAll("[data-symbol]")) {
   else symbol(svg, kind, 0, 0, kind in shapes ? {} : { class: "mark" });
   item.prepend(svg);
 }
-forms.forEach((form, row) => form.querySelector("button").addEventListener("click", () => reset(form, row)));
-document.addEventListener("change", drawViews);
+for (const form of forms) {
+  form.querySelector("button").addEventListener("click", () => {
+    reset(form);
+    drawViews();
+  });
+}
+document.addEventListener("change", onChange);
 // A touch that scrolls ends in `pointercancel`, so `pointerup` is a tap.
 document.addEventListener("pointerup", showTip);
 document.addEventListener("pointermove", (event) => event.pointerType === "mouse" && showTip(event));
