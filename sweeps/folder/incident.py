@@ -78,7 +78,7 @@ class IncidentFolder(Folder):
     batch = File("batch.npz")
     recent = File("recent.npz")  # the last batches, which stand in for the data where there is no script
     picture = File("lead_up.png")
-    report = File("report.html")
+    report = File("incident.html")
 
     @classmethod
     def named(cls, text: str) -> "IncidentFolder | None":

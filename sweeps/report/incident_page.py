@@ -1,4 +1,4 @@
-"""An incident's `report.html`, which needs no network, and its picture."""
+"""`incident.html`, which needs no network, and the incident's picture."""
 
 import numpy as np
 

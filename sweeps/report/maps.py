@@ -22,6 +22,8 @@ MAX_COLUMNS = 9
 # a map gets fewer columns, and the menus offer one change at a time.
 MAX_SLICES, FEWER_COLUMNS = 800, 7
 MAX_DOTS = 1200
+# Labels of more characters than this would run into each other, so their axis gets fewer.
+SHORT_LABEL = 5
 # Shares of a map's width: its margins, the room left for "off", and how far a listed value's column reaches out.
 MARGIN, OFF_ROOM, REACH = 0.08, 0.17, 0.05
 # A burst is drawn in full when each held setting is within this share of its axis.
@@ -217,6 +219,13 @@ def position_on(axis: Axis, value: float | None) -> float:
     return round(MARGIN + room * (LogScale(low, high)(stretched) if low < high else 0.0), 4)
 
 
+def ticks_on(axis: Axis) -> list[Tick]:
+    values = spaced(axis.grid(5), MAX_COLUMNS)
+    if max(len(show(value)) for value in values) > SHORT_LABEL:
+        values = spaced(axis.grid(3), 5)
+    return [(position_on(axis, value), show(value)) for value in values]
+
+
 def _between(axis: Axis, name: str) -> list[float]:
     """Values between listed ones. No burst ran there, so the safe limit dips below a straight line."""
     gaps = list(itertools.pairwise(axis.points))
@@ -253,7 +262,7 @@ def _columns(boundary: Boundary, name: str, marked: list[float | None], count: i
         values=values,
         labels=[show(value) for value in values],
         xs=xs,
-        ticks=[(position_on(axis, value), show(value)) for value in spaced(axis.grid(5), MAX_COLUMNS)],
+        ticks=ticks_on(axis),
         runs=runs,
         ruled_out=[x for x, value in zip(xs, values, strict=True) if value in excluded],
         drawn=name in (swept or [BATCH_SIZE.name]),

@@ -10,13 +10,12 @@ import numpy as np
 from stability import Axis, Boundary, Settings
 from stability.boundary import BAND, Edge
 from stability.edge_ratio import EdgeRatio
-from stability.settings import show
 from sweeps.answer.answer import Answer
 from sweeps.answer.sections import Section
 from sweeps.answer.two_sweeps import VERDICTS
 from sweeps.report.chart import PERCENT_TICKS, Chart, Shape, band, lines
 from sweeps.report.chart_picture import charts_picture
-from sweeps.report.maps import position_on
+from sweeps.report.maps import position_on, ticks_on
 from sweeps.report.rendering import render
 from sweeps.report.scales import LogScale, spaced
 
@@ -128,7 +127,7 @@ def _edge_chart(sides: Sequence[_Side], name: str, axis: Axis) -> Chart | None:
         title=f"the edge along {name}",
         across_name=name,
         up_name="learning_rate",
-        across=[(position_on(axis, value), show(value)) for value in spaced(axis.grid(5), MAX_TICKS)],
+        across=ticks_on(axis),
         up=scale.ticks(),
         shapes=shapes,
     )

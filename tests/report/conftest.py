@@ -1,1 +1,1 @@
-from tests.report.samples import mixed, published  # noqa: F401 - fixtures
+from tests.report.samples import eight, mixed, published  # noqa: F401 - fixtures

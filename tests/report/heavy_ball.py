@@ -16,7 +16,6 @@ def train(
     momentum=0.5,
     weight_decay=0.0,
     epsilon=1e-7,
-    dampening=0.0,
 ):
     random = np.random.default_rng(seed)
     weights, velocity = 1 + 0.1 * init_scale * random.normal(size=3), np.zeros(3)
@@ -24,5 +23,5 @@ def train(
         gradient = (CURVATURES + weight_decay + epsilon) * weights + noise
         norm = float(np.linalg.norm(gradient))
         yield float(CURVATURES @ weights**2), norm
-        velocity = momentum * velocity + (1 - dampening) * gradient * (min(clip / norm, 1) if clip else 1)
+        velocity = momentum * velocity + gradient * (min(clip / norm, 1) if clip else 1)
         weights = weights - learning_rate * min((step + 1) / (warmup_steps or 1), 1) * velocity

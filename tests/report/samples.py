@@ -1,13 +1,15 @@
 """Small finished sweeps, and MLflow stores to publish them in. Tests copy a sweep before they change it."""
 
 import json
+import math
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
 
+from stability import inference
 from sweeps.folder import Ledger, SweepFolder
 from sweeps.report.page import write_report
 from sweeps.report.result import Result
@@ -17,6 +19,11 @@ from tests.support import QUADRATIC, sweep_in_process
 
 NAME = "</script><img id='injected' src=x> $\\frac$ [a](b) {{ 7 * 7 }}"
 UNCLIPPED = {"batch_size": [32, 64], "init_scale": 1, "clip": "off"}
+HEAVY_BALL, SHORT = f"{heavy_ball.__file__}:train", {"confirm_seeds": 0, "compare_seeds": 0}
+ONLY_MOMENTUM = {
+    "batch_size": 32,
+    "optimizer.momentum": {"low": 0, "high": 0.8},
+}
 EXTRAS = {
     "warmup_steps": [0, 10, 40],
     "optimizer.momentum": {"low": 0, "high": 0.9},
@@ -31,10 +38,8 @@ CONFIGS = {
     ),
     "all_diverged": (QUADRATIC, {"bursts": 16, "space": UNCLIPPED | {"learning_rate": {"low": 10, "high": 100}}}),
     "none_diverged": (QUADRATIC, {"bursts": 64, "space": UNCLIPPED | {"learning_rate": {"low": 1e-4, "high": 0.1}}}),
-    "eight_settings": (
-        f"{heavy_ball.__file__}:train",
-        {"bursts": 64, "steps": 40, "confirm_seeds": 2, "compare_seeds": 0, "space": EXTRAS},
-    ),
+    "eight_settings": (HEAVY_BALL, SHORT | {"bursts": 48, "steps": 40, "space": EXTRAS}),
+    "momentum": (HEAVY_BALL, SHORT | {"bursts": 48, "space": UNCLIPPED | ONLY_MOMENTUM}),
     "pinned_rate": (QUADRATIC, {"bursts": 24, "space": UNCLIPPED | {"learning_rate": 0.05, "batch_size": 32}}),
 }
 
@@ -54,6 +59,14 @@ def sample(shared, name, *, reported=False):
 
 def copy_of(result, folder):
     return Result.load(Path(shutil.copytree(result.folder, folder / "sweep")))
+
+
+def with_edge_times(result, factor):
+    """The sweep as if its edge lay at this factor times the rate, everywhere."""
+    weights = result.boundary.posterior.weights.copy()
+    weights[:, 0] += math.log(factor)
+    posterior = replace(result.boundary.posterior, weights=weights)
+    return replace(result, boundary=replace(result.boundary, posterior=posterior))
 
 
 def records_of(result):
@@ -101,6 +114,14 @@ def open_store(shared, folder, result):
 def mixed(shared):
     """A sweep with an edge, slow bursts, crashes, confirmations and markup for a name."""
     return sample(shared, "mixed")
+
+
+@pytest.fixture(scope="session")
+def eight(shared):
+    """A sweep of eight settings, with its report. Its fit is rough: a thorough one takes a minute."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inference.EdgeFitter.fit, "__defaults__", (inference.QUICK,))
+        return sample(shared, "eight_settings", reported=True)
 
 
 @pytest.fixture(scope="session")

@@ -10,20 +10,23 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
-from PIL import ImageColor
+from PIL import Image, ImageColor
 from playwright.sync_api import expect, sync_playwright
 
 from stability import Outcome
 from stability.diagnosis import Diagnosis, Finding
 from stability.settings import round_down, show
+from sweeps.answer.sections import Section
+from sweeps.answer.two_sweeps import compared, describe_ratio
 from sweeps.folder import SweepFolder
 from sweeps.folder.incident import Fault, Incident, IncidentFolder, Recovery
 from sweeps.report import palette
 from sweeps.report.incident_page import write_incident_report
 from sweeps.report.page import write_report
+from sweeps.report.two_edges import write_comparison
 from sweeps.tracking.run_contents import _description
 from tests.report import rough
-from tests.report.samples import NAME, copy_of, records_of, sample
+from tests.report.samples import NAME, copy_of, records_of, sample, with_edge_times
 from tests.support import COMMAND, command_environment, strict_json
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -261,12 +264,42 @@ def test_on_a_phone_a_sweep_with_nothing_to_recommend_says_why(phone, shared):
     expect(tap_beside(page, page.locator(".burst").first)).to_contain_text("Burst ")
 
 
+def test_on_a_phone_eight_settings_have_a_map_each_and_one_menu_changes_at_a_time(phone, eight):
+    page, space = phone(eight.folder / "report.html"), eight.boundary.space
+    view = page.locator(".view").last
+    for name, label, value in (("warmup_steps", "40", 40), ("optimizer.momentum", "0.9", 0.9)):
+        view.locator(f"[name='{name}']").select_option(label)
+        edge = eight.check(**{name: value}).edge_learning_rate
+        said = re.search(r"near rate (.+)\.$", view.locator(".slice").inner_text())
+        assert float(said[1]) == pytest.approx(edge, rel=0.06)
+        assert view.locator(".maps svg:has(.safe)").count() == len(space.slice_names) == 7
+    expect(view.locator("[name=warmup_steps]")).to_have_value("0")
+    expect(page.locator("#remedies")).to_contain_text("learning_rate")
+    assert page.locator("#swept dt").all_inner_texts()[:8] == list(space.names)
+
+
 def test_the_report_tells_the_rates_that_ran_from_those_that_were_allowed(phone, shared):
-    result = sample(shared, "none_diverged", reported=True)
+    result = sample(shared, "momentum", reported=True)
     rates = [record.burst.settings.learning_rate for record in records_of(result)]
-    assert min(rates) > 1e-4
-    said = f"{show(min(rates))} to {show(max(rates))}, of the 0.0001 to 0.1 that was allowed"
+    assert max(rates) < (allowed := result.boundary.space.learning_rate).high / 10
+    said = f"{show(min(rates))} to {show(max(rates))}, of the {allowed} that was allowed"
     expect(phone(result.folder / "report.html").locator("#swept dd").first).to_have_text(said)
+
+
+def test_on_a_phone_a_comparison_opens_with_its_verdict(phone, mixed, tmp_path):
+    lower = replace(with_edge_times(mixed, 0.5), folder=tmp_path / "<b id='injected'>$x$")
+    ratio = compared(mixed, lower, {})
+    sections = [*describe_ratio(mixed, lower, ratio), Section("Note", f"{NAME}\nA second line.")]
+    picture, file = write_comparison(mixed, lower, ratio, sections, tmp_path)
+    page = phone(file)
+    expect(page.locator("h1.bad")).to_have_text("B is less stable than A.")
+    expect(page.locator("dd").first).to_contain_text("B's edge lies at 0.5 times A's")
+    expect(page.locator("dd").last.locator("div")).to_have_text([NAME, "A second line."])
+    assert page.locator(".chart").count() == 4
+    a, b = (dot.bounding_box()["x"] for dot in page.locator(".chart").first.locator(".shape-dots").all())
+    assert b < a
+    colours = {colour for _, colour in Image.open(picture).convert("RGB").getcolors(2**24)}
+    assert {ImageColor.getrgb(palette.LIGHT[side]) for side in "ab"} <= colours
 
 
 def test_the_dark_theme_is_for_screens_and_print_keeps_the_legends_colours(phone, published):

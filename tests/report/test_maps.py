@@ -57,7 +57,8 @@ def test_zones_lie_where_the_boundary_has_them(mixed):
 @pytest.mark.parametrize("seed", [0, 3])
 def test_no_lucky_draw_of_the_fit_puts_a_spot_where_nothing_failed_below_the_edge(mixed, uncalibrated, seed):
     observations = [record.observation for record in records_of(mixed) if record.burst.phase is not Phase.CONFIRM]
-    posterior = Boundary.fit(mixed.boundary.space, observations, seed=seed).posterior
+    # The sweep itself made the fit with seed 0.
+    posterior = (Boundary.fit(mixed.boundary.space, observations, seed=seed) if seed else mixed.boundary).posterior
     assert np.mean(posterior.floors([replace(mixed.present, batch_size=8)]) > 0.05) < 0.025
 
 

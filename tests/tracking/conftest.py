@@ -1,2 +1,2 @@
 from tests.faults.servers import server  # noqa: F401 - a fixture
-from tests.report.samples import mixed, published  # noqa: F401 - fixtures
+from tests.report.samples import eight, mixed, published  # noqa: F401 - fixtures

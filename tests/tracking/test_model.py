@@ -104,6 +104,29 @@ def test_the_model_warns_of_failed_longer_runs_as_check_does(shared, mixed, tmp_
     assert "longer runs" in reason
 
 
+def test_the_model_of_eight_settings_answers_as_check_does(shared, eight, tmp_path):
+    store = open_store(shared, tmp_path, eight)
+    result = replace(eight, profile=replace(eight.profile, arguments=eight.profile.arguments | {"rho": 0.9}))
+    log_boundary(store.client, store.run, result, register_as=None)
+    model = mlflow.pyfunc.load_model(str(download(store, tmp_path / "model")))
+    assert list(model.input_example) == [name for name in eight.boundary.space.names if name != "clip"]
+    changes = [{}, {"warmup_steps": 10}, {"warmup_steps": 500}, {"optimizer.momentum": 0}, {"optimizer.momentum": 0.99}]
+    changes += [{"optimizer.rho": 0.9}, {"optimizer.rho": 0.5}]
+    rows = [{"learning_rate": eight.recommend().learning_rate} | change for change in changes]
+    served = model.predict(pd.DataFrame(rows))
+    assert served["safe"][[0, 2, 4, 5, 6]].tolist() == [True, False, False, True, False]
+    for row, got in zip(rows, served.to_dict("records"), strict=True):
+        verdict = result.check(**row)
+        assert got == {key: getattr(verdict, key) for key in KEYS} | {"settings": str(verdict.settings)}
+    for name, value, message in (
+        ("optimizer.momentum", 1.0, "not including, 1"),
+        ("warmup_steps", -1, "expected 0 or"),
+        ("optimizer.momentun", 0.5, "no setting 'optimizer.momentun'.*optimizer.momentum"),
+    ):
+        with pytest.raises(mlflow.MlflowException, match=message):
+            model.predict({"learning_rate": 0.1, name: value})
+
+
 def post(port, body):
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
         connection.request("POST", "/invocations", json.dumps(body), {"Content-Type": "application/json"})

@@ -10,12 +10,12 @@ from sweeps.errors import SweepError
 from sweeps.folder import Ledger, State, SweepFolder
 from sweeps.tracking import connection, mirror, publisher_process
 from sweeps.tracking.publisher import Publisher
-from tests.report.samples import open_store, records_of
+from tests.report.samples import open_store, records_of, sample
 
 
 @pytest.fixture
-def store(shared, mixed, tmp_path, monkeypatch):
-    opened = open_store(shared, tmp_path, mixed)
+def store(shared, tmp_path, monkeypatch):
+    opened = open_store(shared, tmp_path, sample(shared, "pinned_rate"))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", opened.client.tracking_uri)
     monkeypatch.chdir(tmp_path)
     return opened

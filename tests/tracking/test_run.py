@@ -255,6 +255,22 @@ def test_an_extended_sweep_updates_the_same_run(shared, mixed, tmp_path, monkeyp
         assert stored["boundary"]["bursts"] == final.boundary.bursts
 
 
+def test_a_run_of_more_settings_has_each_by_its_name(shared, tmp_path):
+    store = open_store(shared, tmp_path, result := sample(shared, "momentum"))
+    data = store.publish().run.data
+    assert data.params["space.optimizer.momentum"] == "0 to 0.8"
+    assert data.metrics["recommended.optimizer.momentum"] == result.recommend().optimizer["momentum"]
+    remedies = {name: value for name, value in data.metrics.items() if name.startswith("remedies.")}
+    assert remedies and remedies == {f"remedies.{one.setting}": one.value for one in result.remedies()}
+    assert data.tags["your_settings"] == "not safe" and "**Remedy 1:**" in data.tags["mlflow.note.content"]
+    config = Path(store.client.download_artifacts(store.run_id, "config.yaml", str(tmp_path))).read_text()
+    assert result.boundary.space.changed(Config.model_validate(yaml.safe_load(config)).space.axes) == (
+        result.boundary.space
+    )
+    logged = {int(run.data.tags["burst"]): float(run.data.params["optimizer.momentum"]) for run in store.children()}
+    assert logged == {r.burst.number: r.burst.settings.optimizer["momentum"] for r in records_of(result)}
+
+
 def test_a_run_in_which_all_diverged_invents_no_edge_and_no_recommendation(shared, tmp_path):
     data = open_store(shared, tmp_path, sample(shared, "all_diverged")).publish().run.data
     assert data.tags["mlflow.note.content"].startswith("**Every burst diverged")

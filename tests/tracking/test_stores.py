@@ -156,7 +156,7 @@ def test_a_busy_server_is_asked_again_and_a_failing_one_is_not(server, folder, a
         Mirror(folder).publish()
         assert_model_answers(f"runs:/{folder.run_id}/boundary")
         failing.append(True)
-        with pytest.raises(mlflow.MlflowException, match="500"):
+        with pytest.raises(mlflow.MlflowException, match="INTERNAL_ERROR"):
             connection.connect().create_run("0")
     assert len(failed) == 1
 

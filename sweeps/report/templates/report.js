@@ -35,7 +35,7 @@ function symbol(parent, kind, x, y, attributes = {}) {
 }
 
 function plot(parent, { height, title, across, up, acrossName, upName }) {
-  const label = `${upName} against ${acrossName}, ${title}`;
+  const label = `${upName} against ${acrossName}${title && ", "}${title}`;
   const svg = add(parent, "svg", { viewBox: `0 0 ${WIDTH} ${height}`, role: "img", "aria-label": label });
   const x = (share) => LEFT + share * (WIDTH - LEFT - RIGHT);
   const y = (share) => height - BOTTOM - share * (height - TOP - BOTTOM);
@@ -80,7 +80,7 @@ function drawMap(parent, setting, index, held, hatch) {
   const others = [...held.keys()].filter((other) => other !== index);
   // More than two held settings do not fit in a title, and the menus show them.
   const values = others.map((i) => `${maps.settings[i].name} ${maps.settings[i].labels[held[i]]}`);
-  const title = others.length > 2 ? setting.name : `at ${values.join(", ")}`;
+  const title = others.length > 2 ? "" : `at ${values.join(", ")}`;
   const axes = { across: setting.ticks, up: maps.rate_ticks, acrossName: setting.name, upName: "learning_rate" };
   const frame = plot(parent, { height: 330, title, ...axes });
   const { svg, x, y } = frame;
