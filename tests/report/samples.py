@@ -25,6 +25,10 @@ ONLY_MOMENTUM = {
     "optimizer.momentum": {"low": 0, "high": 0.8},
 }
 EXTRAS = {
+    "learning_rate": {"low": 0.03, "high": 10},
+    "batch_size": [32, 64],
+    "init_scale": [1, 2],
+    "clip": [10, "off"],
     "warmup_steps": [0, 10, 40],
     "optimizer.momentum": {"low": 0, "high": 0.9},
     "optimizer.weight_decay": {"low": 0, "high": 0.1},
@@ -38,7 +42,7 @@ CONFIGS = {
     ),
     "all_diverged": (QUADRATIC, {"bursts": 16, "space": UNCLIPPED | {"learning_rate": {"low": 10, "high": 100}}}),
     "none_diverged": (QUADRATIC, {"bursts": 64, "space": UNCLIPPED | {"learning_rate": {"low": 1e-4, "high": 0.1}}}),
-    "eight_settings": (HEAVY_BALL, SHORT | {"bursts": 48, "steps": 40, "space": EXTRAS}),
+    "eight_settings": (HEAVY_BALL, SHORT | {"bursts": 48, "steps": 40, "sampler": "sobol", "space": EXTRAS}),
     "momentum": (HEAVY_BALL, SHORT | {"bursts": 48, "space": UNCLIPPED | ONLY_MOMENTUM}),
     "pinned_rate": (QUADRATIC, {"bursts": 24, "space": UNCLIPPED | {"learning_rate": 0.05, "batch_size": 32}}),
 }
@@ -121,6 +125,7 @@ def eight(shared):
     """A sweep of eight settings, with its report. Its fit is rough: a thorough one takes a minute."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inference.EdgeFitter.fit, "__defaults__", (inference.QUICK,))
+        patch.setattr("stability.boundary.MIN_CALIBRATION_BURSTS", math.inf)
         return sample(shared, "eight_settings", reported=True)
 
 
