@@ -85,7 +85,7 @@ def linked_uri(folder: SweepFolder) -> str | None:
         for candidate in (folder.path.parent / EMBEDDED.name, file, EMBEDDED):
             if is_embedded(candidate) and candidate.is_file():
                 return sqlite_uri(candidate)
-    return link.tracking_uri
+    return absolute_uri(link.tracking_uri)
 
 
 def tracking_uri(folder: SweepFolder | None = None) -> str:
