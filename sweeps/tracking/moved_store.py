@@ -5,7 +5,7 @@ import sqlite3
 from pathlib import Path
 
 from sweeps.tracking.sqlite_insert import BUSY_SECONDS
-from sweeps.tracking.store import ARTIFACTS, is_embedded
+from sweeps.tracking.store import ARTIFACTS, is_embedded, plain_path
 
 PLACES = {
     "experiments": ("artifact_location",),
@@ -24,7 +24,8 @@ def follow_move(file: Path) -> None:
             return
         query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ?"
         for (old,) in database.execute(query, (f"file:%/{ARTIFACTS}",)).fetchall():
-            if old == beside.as_uri() or not (is_embedded(file) or _came_along(database, old, beside)):
+            gone = is_embedded(file) and not (plain_path(old) or beside).exists()
+            if old == beside.as_uri() or not (gone or _came_along(database, old, beside)):
                 continue
             for table in tables & PLACES.keys():
                 for column in PLACES[table]:
@@ -36,6 +37,6 @@ def follow_move(file: Path) -> None:
 
 
 def _came_along(database: sqlite3.Connection, old: str, beside: Path) -> bool:
-    """In a store of the user's own, artifacts may lie elsewhere on purpose. Only their presence here proves a move."""
+    """Artifacts may lie elsewhere on purpose. Their presence here proves a move."""
     runs = database.execute("SELECT run_uuid FROM runs WHERE instr(artifact_uri, ?) = 1", (f"{old}/",)).fetchall()
     return any((beside / run_id).is_dir() for (run_id,) in runs)
