@@ -281,7 +281,8 @@ def test_on_a_phone_eight_settings_have_a_map_each_and_one_menu_changes_at_a_tim
 def test_the_report_tells_the_rates_that_ran_from_those_that_were_allowed(phone, shared):
     result = sample(shared, "momentum", reported=True)
     rates = [record.burst.settings.learning_rate for record in records_of(result)]
-    assert max(rates) < (allowed := result.boundary.space.learning_rate).high
+    allowed = result.boundary.space.learning_rate
+    assert max(rates) < allowed.high
     said = f"{show(min(rates))} to {show(max(rates))}, of the {allowed} that was allowed"
     expect(phone(result.folder / "report.html").locator("#swept dd").first).to_have_text(said)
 
