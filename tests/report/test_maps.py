@@ -17,6 +17,7 @@ from PIL import Image, ImageColor
 
 from stability import Axis, Boundary, Observation, Outcome, Settings, Space, Trace
 from stability.exclusion import Exclusion
+from stability.inference import THOROUGH, EdgeFitter
 from stability.settings import round_down
 from sweeps.folder import Ledger, SweepFolder
 from sweeps.report import palette
@@ -41,6 +42,12 @@ SLICES = [
 def uncalibrated(monkeypatch):
     """A fit without the refits that test its calibration, which leave its risks as they are."""
     monkeypatch.setattr("stability.boundary.MIN_CALIBRATION_BURSTS", math.inf)
+
+
+@pytest.fixture
+def light_fit(uncalibrated, monkeypatch):
+    """A quarter of the effort, for tests of what is drawn from a fit and not of the fit."""
+    monkeypatch.setattr(EdgeFitter.fit, "__defaults__", (replace(THOROUGH, shapes=24, final_shapes=72),))
 
 
 def test_zones_lie_where_the_boundary_has_them(mixed):
@@ -77,7 +84,7 @@ def test_the_slow_zone_ends_where_check_stops_saying_so(mixed):
     assert not mixed.check(learning_rate=zones.slow_to * 1.3).too_slow
 
 
-def test_effects_recover_a_known_law(uncalibrated):
+def test_effects_recover_a_known_law(light_fit):
     """The edge is 0.01 * sqrt(batch_size) / init_scale, and clipping does nothing."""
     space = Space(
         learning_rate=Axis.between(1e-3, 10),
@@ -98,7 +105,7 @@ def test_effects_recover_a_known_law(uncalibrated):
     assert "makes no clear difference" in str(replace(clip, low=0.9, high=1.1))
 
 
-def test_where_bursts_fail_at_any_rate_nothing_is_drawn_as_safe(mixed, uncalibrated, tmp_path):
+def test_where_bursts_fail_at_any_rate_nothing_is_drawn_as_safe(mixed, light_fit, tmp_path):
     """Unclipped, a third of the bursts fail; elsewhere the edge is at 1."""
     random, observations, space = np.random.default_rng(0), [], mixed.boundary.space
     for settings in map(space.at, random.random((200, 4))):

@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import pytest
 import yaml
 
 from stability import Outcome
+from sweeps.answer.answer import Answer
 from sweeps.config import Config
 from sweeps.folder import Ledger
 from sweeps.folder.paths import PICTURES, SweepFolder
@@ -201,6 +203,7 @@ def test_bulk_writing_leaves_what_mlflows_own_client_leaves(shared, mixed, tmp_p
 def test_publishing_again_after_a_failure_at_any_call_duplicates_nothing(shared, mixed, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(child_runs, "chosen", one_of_each)
     monkeypatch.setattr(child_runs, "insert_children", lambda *_: False)
+    monkeypatch.setattr(Answer, "load", classmethod(cache(Answer.load.__func__)))  # the answer never changes here
     clean, store = (
         configure(open_store(shared, tmp_path_factory.mktemp("store"), mixed), mlflow={"register_as": "edge"})
         for _ in range(2)
