@@ -152,7 +152,7 @@ def _lasting_store(order: Order, address: str) -> str:
     """The MLflow server's URI, if a job at this address can leave its results there."""
     uri = store.tracking_uri(order.folder)
     lost = "The job's results would be lost with its node:"
-    if not uri.startswith(("http://", "https://", "databricks")):
+    if not uri.startswith(("http://", "https://", "databricks", "azureml://")):
         now = f"is {public_uri(uri)}" if os.environ.get(store.VARIABLE) else "is not set"
         raise InputError(
             f"{lost} {store.VARIABLE} {now}, so no server would keep them. "

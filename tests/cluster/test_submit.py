@@ -62,6 +62,12 @@ def test_a_dry_run_for_ray_lists_what_travels_and_writes_nothing(project, monkey
     assert not (project.path / "stability-runs").exists()
 
 
+@pytest.mark.parametrize("uri", ["databricks", "azureml://mlflow.invalid/mlflow/v1.0"])
+def test_a_hosted_store_outlasts_a_job(project, monkeypatch, uri):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    assert f'"{uri}"' in submit("sweep.yaml", "--dry-run", "--address", f"127.0.0.1:{free_port()}")
+
+
 def test_the_slurm_script_keeps_names_and_paths_as_text(project, monkeypatch, tmp_path):
     python = project.path / "py thon"
     python.write_text('#!/bin/bash\nprintf "%s\\0" "$PWD" "$@"\n')
