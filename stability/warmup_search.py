@@ -30,15 +30,16 @@ def space_of(swept: Space, own: Settings, lengths: Sequence[int]) -> Space:
     return swept.changed(pinned | {WARMUP.name: Axis.of(*lengths)})
 
 
-def next_settings(swept: Space, settings: Settings, tried: Sequence[Observation], *, seed: int) -> list[Settings]:
-    """The next round in the slice of `settings`, given the bursts there so far; empty once it is done."""
+def next_settings(swept: Space, settings: Settings, so_far: Sequence[Observation], *, seed: int) -> list[Settings]:
+    """The next round in the slice of `settings`, given the bursts of every length so far; empty once it is done."""
+    tried = [one for one in so_far if one.settings.warmup_steps == settings.warmup_steps]
     if len(tried) < PROBES:
         return [settings] * (PROBES - len(tried))
     survived = [one for one in tried if one.outcome in (Outcome.STABLE, Outcome.SLOW)]
     if not survived or len(tried) >= BURSTS + SETTLING_BURSTS:
         return []
     if len(tried) >= BURSTS:
-        verdict = Boundary.fit(space_of(swept, settings, [settings.warmup_steps]), tried, seed=seed).check(settings)
+        verdict = fit(swept, so_far, seed=seed).check(settings)
         if verdict.safe or (verdict.risk or 0.0) > DEFAULT_RISK:
             return []
         higher = np.minimum(
@@ -56,10 +57,7 @@ def next_settings(swept: Space, settings: Settings, tried: Sequence[Observation]
     return [proposer.propose(index) for index in range(len(tried), min(len(tried) + ROUND, BURSTS))]
 
 
-def fit(swept: Space, tried: Sequence[Observation], *, seed: int) -> Boundary | None:
-    """The boundary of the bursts that share the last one's slice, warm-up apart. None if they all crashed."""
-    last = tried[-1].settings
-    alike = [one for one in tried if set(one.settings.differences(last)) <= {"learning_rate", WARMUP.name}]
-    if all(one.outcome is Outcome.ERROR for one in alike):
-        return None
-    return Boundary.fit(space_of(swept, last, [one.settings.warmup_steps for one in alike]), alike, seed=seed)
+def fit(swept: Space, tried: Sequence[Observation], *, seed: int) -> Boundary:
+    """One boundary for every length. Not all of the bursts may have crashed."""
+    lengths = [one.settings.warmup_steps for one in tried]
+    return Boundary.fit(space_of(swept, tried[0].settings, lengths), tried, seed=seed)

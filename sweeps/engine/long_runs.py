@@ -64,7 +64,7 @@ def updated(config: Config, runs: Runs, ledger: Ledger, result: Result) -> Resul
     trials = _tallies([run.record for run in compared], too_large=memory.too_large(records))
     errors = [record.burst.phase for record in records if record.outcome is Outcome.ERROR]
     warmups = [record.observation for record in sorted(ledger.facts.warmup_bursts, key=lambda one: one.burst.number)]
-    if warmups and (boundary.warmed is None or boundary.warmed.bursts != len(warmups)):
+    if sum(one.outcome is not Outcome.ERROR for one in warmups) > (boundary.warmed.bursts if boundary.warmed else 0):
         boundary = replace(boundary, warmed=warmup_search.fit(boundary.space, warmups, seed=config.seed))
     return replace(
         result,

@@ -3,13 +3,13 @@
 import itertools
 from dataclasses import replace
 
-from stability import Settings, warmup_search
+from stability import Observation, Settings, warmup_search
 from stability.boundary import DEFAULT_RISK
 from stability.settings import WARMUP
 from sweeps.config import Config
 from sweeps.engine import long_runs
 from sweeps.engine.runs import Runs
-from sweeps.folder import Ledger, Record
+from sweeps.folder import Ledger
 from sweeps.report.result import Result
 from sweeps.tasks import Phase, Tick
 
@@ -45,15 +45,15 @@ def _warmup_lengths(config: Config, result: Result) -> list[int]:
 def _search(config: Config, runs: Runs, ledger: Ledger, result: Result, settings: Settings) -> None:
     kept = list(ledger.facts.warmup_bursts)
 
-    def so_far() -> list[Record]:
-        alike = (record for record in kept if record.burst.settings.warmup_steps == settings.warmup_steps)
-        return sorted(alike, key=lambda record: record.burst.number)
+    def so_far() -> list[Observation]:
+        return [record.observation for record in sorted(kept, key=lambda record: record.burst.number)]
 
     def tick() -> Tick:
-        return Tick(stage=Phase.WARMUP, done=len(so_far()), total=max(len(so_far()), warmup_search.BURSTS))
+        done = sum(record.burst.settings.warmup_steps == settings.warmup_steps for record in kept)
+        return Tick(stage=Phase.WARMUP, done=done, total=max(done, warmup_search.BURSTS))
 
     space = result.boundary.space
-    while chosen := warmup_search.next_settings(space, settings, [r.observation for r in so_far()], seed=config.seed):
+    while chosen := warmup_search.next_settings(space, settings, so_far(), seed=config.seed):
         numbers = itertools.count(max((record.burst.number + 1 for record in kept), default=FIRST_NUMBER))
         bursts = runs.numbered(Phase.WARMUP, chosen, numbers, steps=config.steps, mode=result.profile.mode)
         for record, _ in runs.run_aside(bursts, tick):
