@@ -34,7 +34,7 @@ EXACT = {"quadratic": lambda b: 2 + 2 * b, "nesterov": lambda b: (2 + 2 * b) / (
 UNSAFE = {
     "transformer": Workload("transformer without warm-up", "benchmarks.troubled:cold_transformer", (1e-4, 1e2)),
     "yolo": Workload("yolo", "yolo", (1e-5, 1e0), mode="graph"),
-    **{name: Workload(name, f"benchmarks.troubled:hot_{name}", (1e-4, 1e3)) for name in ("diabetes", "digits", "rnn")},
+    **{name: Workload(name, f"benchmarks.troubled:hot_{name}", (1e-4, 1e3)) for name in ("diabetes", "digits")},
 }
 SEEDS, PAIRS = range(3), 20
 LONG_RUNS, LONG_STEPS, FIRST_SEED = 12, 2000, 8 * 10**6

@@ -220,15 +220,11 @@ def proved_remedies(_: Sequence[Workload]) -> Iterator[str]:
 
 def verdicts(_: Sequence[Workload]) -> Iterator[str]:
     rows = []
-    for name in ("diabetes", "digits"):
-        same, lower = (list(remedies.comparisons(name, lowered=lowered)) for lowered in (False, True))
-        false, caught = (
-            sum(one.verdict != "unclear" for one in same),
-            sum(one.verdict == "less_stable" for one in lower),
-        )
-        mean = accuracy.geometric_mean([one.ratio for one in lower])
-        rows.append([name, f"{false} of {len(same)}", f"{caught} of {len(lower)}", f"{mean:.2f}"])
-    yield table(["workload", "verdicts on the same model", "lower edge caught", "its mean ratio"], rows)
+    for label, lowered in (("the same model", False), ("an edge 1.5 times lower", True)):
+        found = list(remedies.comparisons("diabetes", lowered=lowered))
+        counts, mean = Counter(one.verdict for one in found), accuracy.geometric_mean([one.ratio for one in found])
+        rows.append([label, *(counts[name] for name in ("less_stable", "unclear", "more_stable")), f"{mean:.2f}"])
+    yield table(["B", "`less_stable`", "`unclear`", "`more_stable`", "mean ratio"], rows)
 
 
 PARTS = {

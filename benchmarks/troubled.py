@@ -10,7 +10,7 @@ from benchmarks.models import Workload
 from sweeps.examples import diabetes, digits
 
 ROWS = 32
-# The edges of the `lowered` models lie this many times under those of the examples.
+# The edge of `lowered_diabetes` lies this many times under the example's, in every slice.
 LOWERING = 1.5
 
 
@@ -55,23 +55,12 @@ def hot_digits() -> Workload:
     return _at_rate(digits.build(), 0.15)
 
 
-def hot_rnn() -> Workload:
-    return _at_rate(models.rnn(), 1.5)
-
-
-def lowered_diabetes() -> Workload:
-    """Without clipping, SGD on a larger loss is SGD at a rate that is larger by the same factor."""
-    model, data = diabetes.build()
-    model.compile(model.optimizer, model.loss, loss_weights=LOWERING)
-    return model, data
-
-
-class Hasty(keras.optimizers.Adam):
+class Hasty(keras.optimizers.SGD):
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         super().update_step(gradient, variable, LOWERING * learning_rate)
 
 
-def lowered_digits() -> Workload:
-    model, data = digits.build()
-    model.compile(Hasty(1e-3), model.loss)
+def lowered_diabetes() -> Workload:
+    model, data = diabetes.build()
+    model.compile(Hasty.from_config(model.optimizer.get_config()), model.loss)
     return model, data

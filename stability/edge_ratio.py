@@ -1,7 +1,7 @@
 """Is one model more stable than another? The ratio of their edges, over the settings that both sweeps cover.
 
 One slice's edge is known only to about a fifth, which would hide a change of half as much again. So the ratio is the
-geometric mean over the shared batch sizes and init scales. Clipping is not averaged over: it can hide a change.
+geometric mean over the batch sizes, init scales and clips that the sweeps share.
 """
 
 import itertools
@@ -13,14 +13,17 @@ from typing import Literal
 import numpy as np
 
 from stability.boundary import BAND, Boundary, Edge
-from stability.settings import BATCH_SIZE, INIT_SCALE, SETTING_NAMES, Settings, show
+from stability.edge import Basis
+from stability.inference import MISFIT_SD, local_misfit
+from stability.settings import SETTING_NAMES, SLICE_NAMES, Settings, show
 from stability.space import Axis, Floats
 
 Finding = Literal["more_stable", "less_stable", "unclear"]
 
-AVERAGED = (BATCH_SIZE.name, INIT_SCALE.name)
 # A range is averaged over this many values.
-VALUES = 5
+VALUES = 4
+# Where the mean shows nothing, the user's own slice gives a verdict only if this share of its draws agree.
+SURE_ALONE = 0.995
 
 
 class NotComparable(ValueError):
@@ -54,12 +57,15 @@ class EdgeRatio(Ratio):
     edge_a: Edge
     edge_b: Edge
     at_settings: Ratio  # the ratio there alone
-    averaged: dict[str, list[float]]  # the values of the settings that the mean runs over
+    alone: Finding  # what that ratio shows beyond doubt
+    averaged: dict[str, list[float | None]]  # the values of the settings that the mean runs over
     slices: int
 
     @property
     def verdict(self) -> Finding:
-        """Unclear also where the compared settings themselves clearly show the opposite of the mean."""
+        """A change may act on the user's own slice alone, as when clipping hides it, or the other way there."""
+        if self.direction == "unclear":
+            return self.alone
         return self.direction if self.at_settings.direction in (self.direction, "unclear") else "unclear"
 
 
@@ -96,14 +102,16 @@ def edge_ratio(
         b.posterior.log_edges([pair[1] for pair in edges]),
     )
     (first, first_b), (edge_a, edge_b) = next(iter(edges.items()))
-    averaged = {name: sorted({pair[0].get(name) for pair in edges}) for name in AVERAGED}
+    averaged = {n: Axis.of(*(pair[0].get(n) for pair in edges)).grid() for n in SLICE_NAMES}
+    higher = float(np.mean(np.subtract.outer(in_b[:, 0], in_a[:, 0]) > 0))
     return EdgeRatio(
-        **vars(_ratio(in_a.mean(axis=1), in_b.mean(axis=1))),
+        **vars(_ratio(_mean_over_slices(a, in_a), _mean_over_slices(b, in_b))),
         settings=first,
         settings_b=first_b,
         edge_a=edge_a,
         edge_b=edge_b,
         at_settings=_ratio(in_a[:, 0], in_b[:, 0]),
+        alone="more_stable" if higher > SURE_ALONE else "less_stable" if higher < 1 - SURE_ALONE else "unclear",
         averaged={name: values for name, values in averaged.items() if len(values) > 1},
         slices=len(edges),
     )
@@ -111,13 +119,23 @@ def edge_ratio(
 
 def _shared(name: str, one: Axis, other: Axis, preferred: Sequence[float | None]) -> list[float | None]:
     """The values at which to compare a setting, the nearest to the user's first."""
-    candidates = dict.fromkeys([*preferred, *one.grid(VALUES), *other.grid(VALUES)])
+    candidates = dict.fromkeys([*preferred, *one.grid(VALUES)])
+    if sum(one.contains(value) and other.contains(value) for value in candidates) < min(VALUES, len(one.grid())):
+        candidates |= dict.fromkeys(other.grid(VALUES))
     if not (shared := [value for value in candidates if one.contains(value) and other.contains(value)]):
         raise NotComparable(
             f"The sweeps share no value of {name}: A has {one}, and B has {other}. Give both the same in `space`."
         )
     first = shared[0] if shared[0] in preferred else Axis.of(*shared).nearest(preferred[0])
-    return [first, *(value for value in shared if value != first and name in AVERAGED)]
+    return [first, *(value for value in shared if value != first and name in SLICE_NAMES)]
+
+
+def _mean_over_slices(boundary: Boundary, log_edges: Floats) -> Floats:
+    """Each draw holds the misfit of one slice as a shift of all, though over many slices that averages out."""
+    means, count = log_edges.mean(axis=1), log_edges.shape[1]
+    local = np.square(local_misfit(Basis(boundary.space), boundary.posterior.weights)).mean()
+    variance = max(means.var() - local * (1 - 1 / count), MISFIT_SD**2)
+    return np.asarray(means.mean() + (means - means.mean()) * min(math.sqrt(variance / means.var()), 1.0))
 
 
 def _ratio(in_a: Floats, in_b: Floats) -> Ratio:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri, softmax
 
 from stability import prior, weak_spots
-from stability.edge import FLOOR, WEAK_SPOT, WIDTH, Posterior, extra_slopes
+from stability.edge import FLOOR, WEAK_SPOT, WIDTH, Basis, Posterior, extra_slopes
 from stability.observation import Observation
 from stability.propagation import Problem
 from stability.space import Floats, Space
@@ -100,8 +100,7 @@ class EdgeFitter:
         problem.take_hints(self._usual_shape())
         used, among_used = np.unique(picks[::2], return_inverse=True)
         weights[::2] = self._draw(*problem.solve(shapes[used])[:2], among_used)
-        joint = weights[:, self._prior.basis.trends :][:, np.count_nonzero(self._prior.basis.terms, axis=1) > 1]
-        misfit = np.hypot(MISFIT_SD, MISFIT_SHARE * np.linalg.norm(joint, axis=1))
+        misfit = np.hypot(MISFIT_SD, local_misfit(basis, weights))
         weights[:, 0] += problem.centre + misfit * self._random.permutation(ndtri(spaced))
         self._likely = shapes[picks[:: max(len(picks) // HELD_OUT_SHAPES, 1)]]
         kept = np.hstack([shapes[:, : WEAK_SPOT.stop], extra_slopes(shapes, self._space.extras)])
@@ -184,6 +183,12 @@ class EdgeFitter:
         self._sd = np.clip(
             np.sqrt(trust * variance + (1 - trust) * self._sd**2), narrowest, self._prior.sd * PROPOSAL_INFLATION
         )
+
+
+def local_misfit(basis: Basis, weights: Floats) -> Floats:
+    """For each draw, the doubt that stands for what the surface misses in any one slice."""
+    joint = weights[:, basis.trends :][:, np.count_nonzero(basis.terms, axis=1) > 1]
+    return np.asarray(MISFIT_SHARE * np.linalg.norm(joint, axis=1))
 
 
 def _spread_over(chances: Floats, count: int, offset: float) -> Picks:

@@ -48,10 +48,11 @@ def describe_ratio(a: Answer, b: Answer, found: EdgeRatio) -> list[Section]:
     answer = f"{VERDICTS[found.verdict]} B's edge lies at {_times(found)}"
     if found.averaged:
         spans = (f"{name} {show(values[0])} to {show(values[-1])}" for name, values in found.averaged.items())
-        answer += f", in the mean over {' and '.join(spans)}"
+        answer += f", in the mean over {', '.join(spans)}"
     sections = [Section("Answer", f"{answer}.")]
     if found.averaged:
-        opposite = " That contradicts the mean, so there is no verdict." * (found.verdict != found.direction)
+        why = "That contradicts the mean, so there is no verdict." if found.verdict == "unclear" else "That decides."
+        opposite = f" {why}" * (found.verdict != found.direction)
         sections.append(Section("Yours", f"At {at} alone, it lies at {_times(found.at_settings)}.{opposite}"))
     for label, one, edge in (("A", a, found.edge_a), ("B", b, found.edge_b)):
         sections.append(Section(label, f"{one.folder.name}: at {at}, {describe_edge(edge)}."))

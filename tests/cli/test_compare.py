@@ -71,6 +71,7 @@ def test_a_mean_that_the_users_own_settings_contradict_gives_no_verdict(swept):
     found = sweeps.compare(swept / "sharper", swept / "before")
     worse = replace(found.at_settings, ratio=0.5, low=0.4, high=0.6)
     assert (found.verdict, replace(found, at_settings=worse).verdict) == ("more_stable", "unclear")
+    assert replace(found, low=0.9, alone="less_stable").verdict == "less_stable"
 
 
 def with_batch_sizes(result, *sizes):
