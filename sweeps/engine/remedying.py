@@ -34,9 +34,11 @@ def try_remedies(config: Config, runs: Runs, ledger: Ledger, result: Result) -> 
 
 
 def _warmup_lengths(config: Config, result: Result) -> list[int]:
-    """Those to try beside the space. There are none if the config lists the warm-up."""
+    """Those to try beside the space. There are none if the config lists the warm-up, or if nothing diverged."""
     own, profile = result.present, result.profile
     if WARMUP.name in config.space.axes or not profile.takes_warmup or result.boundary.space.outside(own):
+        return []
+    if not (result.boundary.diverged or result.boundary.ceilings):
         return []
     lengths = (factor * config.steps for factor in warmup_search.LENGTHS)
     return [length for length in lengths if length > max(own.warmup_steps, profile.own_warmup)]
@@ -53,7 +55,10 @@ def _search(config: Config, runs: Runs, ledger: Ledger, result: Result, settings
         return Tick(stage=Phase.WARMUP, done=done, total=max(done, warmup_search.BURSTS))
 
     space = result.boundary.space
-    while chosen := warmup_search.next_settings(space, settings, so_far(), seed=config.seed):
+    # However it goes, these bursts are no more than the sweep was given.
+    while chosen := warmup_search.next_settings(space, settings, so_far(), seed=config.seed)[
+        : config.bursts - len(kept)
+    ]:
         numbers = itertools.count(max((record.burst.number + 1 for record in kept), default=FIRST_NUMBER))
         bursts = runs.numbered(Phase.WARMUP, chosen, numbers, steps=config.steps, mode=result.profile.mode)
         for record, _ in runs.run_aside(bursts, tick):
