@@ -157,7 +157,6 @@ def _optimizer_lines(profile: Profile, settings: Settings) -> list[str]:
             lines.append(f"# Also {_scaled_rates(profile, rate)}.")
         elif profile.scheduled:
             return _apply_lines(profile, settings, "model")
-        lines += ["import keras"] * bool(as_schedule)
         lines.append(f"optimizer.learning_rate = {_warmup_schedule(settings) if as_schedule else repr(rate)}")
     lines += [f"optimizer.{name} = {value!r}" for name, value in _changed_arguments(profile, settings).items()]
     if profile.clips_today and profile.own.clip is None:  # It clips in another mode than the swept one.
@@ -165,4 +164,4 @@ def _optimizer_lines(profile: Profile, settings: Settings) -> list[str]:
     if settings.clip != profile.own.clip:
         lines.append(f"optimizer.{CLIP_ATTRIBUTES[profile.clip_mode]} = {settings.clip!r}")
     inner = 'getattr(model.optimizer, "inner_optimizer", model.optimizer)' if profile.loss_scaled else "model.optimizer"
-    return [f"optimizer = {inner}", *lines] if lines else []
+    return [*["import keras"] * bool(as_schedule), f"optimizer = {inner}", *lines] if lines else []

@@ -183,7 +183,7 @@ def _edge(result: Answer) -> str:
     limit = describe_limit(result, replace(verdict, settings=result.present))
     safe = f"{limit} there." if limit else "No swept rate is safe there."
     if (edge := verdict.edge) is None:
-        return f"{where}, no edge lies within learning rates {rates}. {safe}"
+        return f"{where}, no edge was found. {safe}"
     return f"{where}, {describe_edge(edge)}. {safe}"
 
 
