@@ -5,9 +5,11 @@ safe rates are also capped by the survivors near it, and by *holes*: boxes of se
 does not explain, and no survivor. A hole is taken to reach as far as any box around it can without meeting a survivor.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -101,15 +103,15 @@ class Evidence:
         """For each slice, the highest rate that the bursts allow there (0 if none), and why no higher one."""
         known: dict[tuple[float, ...], tuple[float, str]] = {}
         found = []
-        for settings, point in zip(slices, points_of(slices, self.space), strict=True):
-            keys = self._around(settings.batch_size, point)
+        for point in points_of(slices, self.space):
+            keys = self._around(point)
             known |= {key: min(self._caps(np.array(key)), key=itemgetter(0)) for key in keys if key not in known}
             found.append(min(known[key] for key in keys))
         return found
 
     def objections(self, settings: Settings) -> list[tuple[float, str]]:
         """Every cap on one slice with its reason. Those of holes come first, as they say the most."""
-        keys = self._around(settings.batch_size, points_of([settings], self.space)[0])
+        keys = self._around(points_of([settings], self.space)[0])
         return sorted(
             (cap for key in keys for cap in self._caps(np.array(key))), key=lambda cap: cap[1] in PLAIN_REASONS
         )
@@ -123,14 +125,23 @@ class Evidence:
     def _nearby(self) -> Floats:
         return np.append(NEARBY, [EXTRA_NEARBY] * self.space.extras)
 
-    def _around(self, size: int, point: Floats) -> list[tuple[float, ...]]:
-        """The slices that answer for a point. A batch size that was not swept needs the swept ones on both sides."""
-        sizes = self.space.batch_size.points
-        nearest = {
-            max((s for s in sizes if s <= size), default=size),
-            min((s for s in sizes if s >= size), default=size),
+    def _around(self, point: Floats) -> list[tuple[float, ...]]:
+        """The slices that answer for a point. Between listed batch sizes or extra settings, both sides must."""
+        sides = [[value] for value in point[BATCH:]]
+        for index, listed in self._listed.items():
+            value = point[index]
+            below, above = (v for v in listed if v <= value), (v for v in listed if v >= value)
+            sides[index - BATCH] = sorted({max(below, default=value), min(above, default=value)})
+        return list(itertools.product(*sides))
+
+    @cached_property
+    def _listed(self) -> dict[int, list[float]]:
+        axes = enumerate(self.space.axes.values())
+        return {
+            index: [round(axis.coordinate(value), STORED_DECIMALS) for value in axis.points]
+            for index, axis in axes
+            if index == BATCH or (index > CLIP and not axis.continuous)
         }
-        return [(round(math.log(one), STORED_DECIMALS), *point[INIT:]) for one in sorted(nearest)]
 
     def _caps(self, at: Floats) -> list[tuple[float, str]]:
         """The rates up to which failures, and then survivors, allow a slice."""

@@ -33,7 +33,7 @@ def _warmup_callback(settings: Settings) -> list[str]:
         "    steps = 0",
         "    def on_train_batch_begin(self, batch, logs=None):",
         "        rate = self.model.optimizer.learning_rate",
-        "        self.full = rate.numpy()",
+        "        self.full = float(rate.numpy())",
         f"        rate.assign(self.full * min(self.steps / {settings.warmup_steps}, 1))",
         "        self.ramped = rate.numpy()",
         "    def on_train_batch_end(self, batch, logs=None):",

@@ -68,7 +68,7 @@ def _scaling(model: Any, listed: list[Any], factor: float, warmup_steps: int) ->
     start = steps_made(optimizer := internals.inner_optimizer(model))
 
     def scale(batch: int, logs: Any = None) -> None:
-        own[:] = [model.optimizer.learning_rate.numpy()]
+        own[:] = [float(model.optimizer.learning_rate.numpy())]
         share = min((steps_made(optimizer) - start) / warmup_steps, 1.0) if warmup_steps else 1.0
         model.optimizer.learning_rate.assign(own[0] * factor * share)
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from sweeps.config import Config
 from sweeps.tasks import Burst, Phase
@@ -63,7 +64,7 @@ def plain_array_losses(build, trainer, settings, *, steps, seed):
         batches = (keras.tree.map_structure(lambda array, rows=rows: array[rows], data) for rows in order)
         return fit_losses(model, steps, x=batches)
     rows = np.concatenate(order)
-    shuffled = keras.tree.map_structure(lambda a: a.iloc[rows] if hasattr(a, "iloc") else a[rows], data)
+    shuffled = tf.nest.map_structure(lambda a: a.iloc[rows] if hasattr(a, "iloc") else a[rows], data)
     arguments = dict(zip(("x", "y", "sample_weight"), shuffled, strict=False)) | (options[0] if options else {})
     return fit_losses(model, steps, **arguments | {"batch_size": settings.batch_size})
 
