@@ -60,11 +60,12 @@ def swept(name: str, target: str, **config: Any) -> sweeps.Result:
     return sweeps.Result.load(folder)
 
 
-def over_exact(name: str, seed: int) -> dict[tuple[float, int], float]:
+def over_exact(name: str, seed: int, bursts: int) -> dict[tuple[float, int], float]:
     """A quadratic's fitted edge over the exact one, by momentum and warm-up."""
     space = {"batch_size": troubled.ROWS, "init_scale": 1, "clip": None, "warmup_steps": list(WARMUPS)}
     space["optimizer.momentum"] = {"low": MOMENTA[0], "high": MOMENTA[-1]}
-    result = swept(f"{name}-{seed}", f"benchmarks.troubled:{name}", space=space, seed=seed, **BURSTS_ONLY)
+    config = BURSTS_ONLY | {"space": space, "seed": seed, "bursts": bursts}
+    result = swept(f"{name}-{bursts}-{seed}", f"benchmarks.troubled:{name}", **config)
     edges = {
         (b, w): result.check(warmup_steps=w, optimizer={"momentum": b}).edge_learning_rate or math.nan
         for b, w in itertools.product(MOMENTA, WARMUPS)

@@ -1,5 +1,6 @@
 """Each part of the benchmark as Markdown tables, measuring whatever is not stored yet."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -191,12 +192,12 @@ def recoveries(_: Sequence[Workload]) -> Iterator[str]:
 
 def exact_edges(_: Sequence[Workload]) -> Iterator[str]:
     rows = []
-    for name in remedies.EXACT:
-        seeds = [remedies.over_exact(name, seed) for seed in remedies.SEEDS]
+    for name, budget in itertools.product(remedies.EXACT, accuracy.BUDGETS):
+        seeds = [remedies.over_exact(name, seed, budget) for seed in remedies.SEEDS]
         for warmup in remedies.WARMUPS:
             worst = (remedies.worst([found[momentum, warmup] for found in seeds]) for momentum in remedies.MOMENTA)
-            rows.append([name, warmup, *(f"{ratio:.3f}" for ratio in worst)])
-    yield table(["optimizer", "warm-up", *(f"momentum {momentum:g}" for momentum in remedies.MOMENTA)], rows)
+            rows.append([name, budget, warmup, *(f"{ratio:.3f}" for ratio in worst)])
+    yield table(["optimizer", "bursts", "warm-up", *(f"momentum {momentum:g}" for momentum in remedies.MOMENTA)], rows)
 
 
 def six_settings(_: Sequence[Workload]) -> Iterator[str]:

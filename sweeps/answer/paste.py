@@ -37,7 +37,7 @@ def _warmup_callback(settings: Settings) -> list[str]:
         f"        rate.assign(self.full * min(self.steps / {settings.warmup_steps}, 1))",
         "        self.ramped = rate.numpy()",
         "    def on_train_batch_end(self, batch, logs=None):",
-        "        self.steps += self.model.steps_per_execution",
+        "        self.steps += int(self.model.steps_per_execution)",
         "        if self.model.optimizer.learning_rate.numpy() == self.ramped:",
         "            self.model.optimizer.learning_rate.assign(self.full)",
     ]
