@@ -12,7 +12,7 @@ from stability.observation import reconcile
 from sweeps import sampler
 from sweeps.config import Config
 from sweeps.engine.runs import Runs
-from sweeps.tasks import WARMUP_RULE, Phase, Profile
+from sweeps.tasks import Phase, Profile
 
 # Proposals run ahead of results by at least this many bursts for each worker, so that none waits.
 AHEAD_PER_WORKER = 2
@@ -26,14 +26,12 @@ MESSAGE_SHARE = 0.2
 SETTLING_SHARE, MAX_SETTLING_BURSTS, SETTLING_REACH = 1 / 8, 32, 2.0
 # The settings are in doubt unless their risk's bound is under the first of these, or the risk itself over the second.
 CLEARLY_SAFE, CLEARLY_UNSAFE = 0.03, 0.15
-# Bursts around the edge span its interval, up to this factor to either side.
-EDGE_REACH = 3.0
 
 
 def search(config: Config, runs: Runs, space: Space, profile: Profile) -> None:
     """Spend the rest of the budget. Which results a proposal has seen does not depend on timing, so a seed repeats.
 
-    Unless the user's own settings are clearly safe near the end, the last bursts go to their slice.
+    If the user's own settings are still in doubt near the end, the last bursts go there.
     """
     mode = profile.mode
     own = None if "learning_rate" in profile.unstated(space) else profile.within(space)
@@ -66,8 +64,8 @@ def search(config: Config, runs: Runs, space: Space, profile: Profile) -> None:
             study.tell(trial, sampler.trial_value(observation))
         if not runs.has_time_for(len(running) + len(proposed) + 1):
             break
-        if own and started == config.bursts - last and (ends := _open_rates(own, space, heard, config, runs.rule)):
-            rates = np.clip(np.geomspace(*ends, last), space.learning_rate.low, space.learning_rate.high)
+        if own and started == config.bursts - last and _in_doubt(own, space, heard, config):
+            rates = np.minimum(own.learning_rate * np.geomspace(1, SETTLING_REACH, last), space.learning_rate.high)
             settling = [replace(own, learning_rate=float(f"{rate:.6g}")) for rate in rates]
             break
         trial = study.ask()
@@ -79,26 +77,14 @@ def search(config: Config, runs: Runs, space: Space, profile: Profile) -> None:
     runs.wait_for(numbers, stage=Phase.SEARCH)
 
 
-def _open_rates(
-    own: Settings, space: Space, observations: Sequence[Observation], config: Config, rule: int
-) -> tuple[float, float] | None:
-    """The rates in the user's slice at which more bursts would tell most.
-
-    They start at the user's rate if that may yet be safe. If it is not, they lie around the edge, which the lower rate
-    and every other remedy's gain are measured from.
-    """
+def _in_doubt(own: Settings, space: Space, observations: Sequence[Observation], config: Config) -> bool:
+    """Whether more bursts at the user's own settings might show them to be safe."""
     if space.outside(own) or all(observation.outcome is Outcome.ERROR for observation in observations):
-        return None
+        return False
     settled = reconcile(observations, constant_loss=config.constant_loss)
     boundary = Boundary.fit(space, settled, seed=config.seed)
     verdict = boundary.check(own, risk=CLEARLY_SAFE)
-    if verdict.safe or not boundary.covers(own):
-        return None
-    if (verdict.risk or 0.0) < CLEARLY_UNSAFE:
-        return own.learning_rate, own.learning_rate * SETTLING_REACH
-    if (edge := verdict.edge) is None or rule < WARMUP_RULE:
-        return None
-    return max(edge.low, edge.rate / EDGE_REACH), min(edge.high, edge.rate * EDGE_REACH)
+    return boundary.covers(own) and not verdict.safe and (verdict.risk or 0.0) < CLEARLY_UNSAFE
 
 
 def _study(config: Config, space: Space, observations: Sequence[Observation]) -> optuna.Study:

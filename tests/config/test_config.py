@@ -92,7 +92,7 @@ def refusal(folder, text):
 )
 def test_every_spelling_gives_the_clean_result(tmp_path, text):
     job = load(tmp_path, text)
-    assert vars(job.config.space) == EXPECTED
+    assert job.config.space.axes == EXPECTED
     assert (job.config.jit, job.config.bursts, job.workload.source) == ("xla", 100, "sweeps.examples.digits")
 
 
