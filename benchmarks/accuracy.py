@@ -1,5 +1,6 @@
 """How far each method's edge lies from the reference, for the same number of bursts."""
 
+import json
 import math
 import tempfile
 from collections.abc import Sequence
@@ -10,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import references
+from benchmarks import references, release
 from benchmarks.lab import Lab
 from benchmarks.store import measured
 from benchmarks.workloads import Workload
 from stability import Boundary, Observation, Outcome, Settings
 from stability.observation import reconcile
+from stability.settings import SETTING_NAMES
 from sweeps.engine.stages import conduct
 from sweeps.folder import Ledger
 from sweeps.project.recorded import record_job
@@ -77,6 +79,23 @@ def ours(workload: Workload) -> dict[str, float]:
         ]
         figures[f"held {bursts}"] = float(np.mean(held))
     return figures | {"bias": geometric_mean(np.ravel(np.divide(rates, [r.edge for r in scored(workload)])).tolist())}
+
+
+def of_release(workload: Workload) -> list[dict[str, list[float | None]]]:
+    """For each seed, the `edges` and safe `limits` that the release finds with 128 bursts."""
+
+    def measure() -> Any:
+        space = workload.job().config.as_typed()["space"]
+        slices = [{name: r.settings.get(name) for name in SETTING_NAMES} for r in scored(workload)]
+        question = [workload.target, {"space": space, "jit": workload.mode}, list(SEEDS), slices]
+        return release.printed(release.RELEASE, release.EDGES, [json.dumps(question)])
+
+    return measured(f"{workload.name}-release", measure)
+
+
+def release_error(workload: Workload) -> float:
+    top = workload.space.learning_rate.high
+    return geometric_mean([error([edge or top for edge in one["edges"]], workload) for one in of_release(workload)])
 
 
 def geometric_mean(values: Sequence[float]) -> float:

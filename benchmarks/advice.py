@@ -1,27 +1,18 @@
 """Is the recommendation as good, on data that the sweep never saw, as the user's settings and the first release's?"""
 
-import io
-import json
 import math
-import os
-import subprocess
-import sys
-import tarfile
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks import splits
+from benchmarks import release, splits
 from benchmarks.lab import plain_model
 from benchmarks.store import measured
 from stability import Settings
 
-ROOT = Path(__file__).parent.parent
-RELEASE = "a62a183"
 # Five times what a confirmation at the user's own batch size trains on.
 EXAMPLES = 320_000
 SEEDS = 5
@@ -72,14 +63,8 @@ def swept(name: str, version: str) -> dict[str, Any]:
     """What a default sweep recommends, under `version`: "ours", or the release's commit."""
 
     def measure() -> dict[str, Any]:
-        with tempfile.TemporaryDirectory() as code, tempfile.TemporaryDirectory() as folder:
-            if version != "ours":
-                archive = subprocess.check_output(["git", "archive", version, "stability", "sweeps"], cwd=ROOT)
-                with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-                    files.extractall(code)
-            command = [sys.executable, "-c", SWEEP, f"benchmarks.splits:{name}", folder, version]
-            environment = os.environ | {"PYTHONPATH": os.pathsep.join([code, str(ROOT)])}
-            return json.loads(subprocess.check_output(command, cwd=code, env=environment).splitlines()[-1])
+        with tempfile.TemporaryDirectory() as folder:
+            return release.printed(version, SWEEP, [f"benchmarks.splits:{name}", folder, version])
 
     return measured(f"{name}-advice-{version}", measure)
 

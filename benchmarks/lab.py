@@ -28,7 +28,7 @@ class Lab:
         if self.y.ndim > 2:
             self._constant_loss = self._best_constant_loss()
         elif self.y.dtype.kind == "f":
-            self._constant_loss = float(np.var(self.y[rows]))
+            self._constant_loss = float(np.var(self.y[rows], axis=0).mean())
         else:
             shares = np.bincount(self.y[rows]) / len(rows)
             self._constant_loss = float(-shares @ np.log(shares))
@@ -68,9 +68,10 @@ class Lab:
         return float(loss) / self._constant_loss if math.isfinite(loss) else math.inf
 
     def _loss_of(self, model: keras.Model) -> Any:
-        """In training mode, so that BatchNorm's lagging averages play no part."""
+        """At inference, unless BatchNorm's lagging averages would play a part there."""
         x, y = self._judged
-        return model.compute_loss(x, y, model(x, training=True))
+        lags = any(isinstance(layer, keras.layers.BatchNormalization) for layer in model.layers)
+        return model.compute_loss(x, y, model(x, training=lags))
 
     @cached_property
     def _final_loss(self) -> Any:

@@ -63,6 +63,24 @@ def transformer(optimizer: Any = None) -> Workload:
     return model, (x.reshape(-1, 2, 7, 2, 7).transpose(0, 1, 3, 2, 4).reshape(-1, 4, 49), y)
 
 
+def dropout() -> Workload:
+    """A classifier with momentum and dropout, whose edge climbs steeply with the batch size."""
+    x, y = fashion()
+    features = inputs = keras.Input((196,))
+    for units in (48, 32):
+        features = layers.Dropout(0.2)(layers.Dense(units, "relu")(features))
+    return _classifier(inputs, features, keras.optimizers.SGD(0.01, momentum=0.9)), (x.reshape(-1, 196), y)
+
+
+def autoencoder() -> Workload:
+    """It squeezes an image, pooled to 7 by 7, through 12 units."""
+    x = fashion()[0].reshape(-1, 7, 2, 7, 2).mean(axis=(2, 4)).reshape(-1, 49)
+    sizes = [layers.Dense(32, "gelu"), layers.Dense(12), layers.Dense(32, "gelu"), layers.Dense(49, "sigmoid")]
+    model = keras.Sequential([keras.Input((49,)), *sizes])
+    model.compile(keras.optimizers.RMSprop(1e-3), "mse")
+    return model, (x, x)
+
+
 def noisy() -> Workload:
     """A regression whose best model is 6% under a constant's loss."""
     random = np.random.default_rng(0)

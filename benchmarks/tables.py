@@ -20,6 +20,7 @@ from benchmarks import (
     splits,
     watching,
 )
+from benchmarks.release import RELEASE
 from benchmarks.workloads import SIX_SETTINGS, WORKLOADS, Workload
 from stability import Settings
 from stability.settings import show
@@ -90,7 +91,7 @@ def safe_rates(workloads: Sequence[Workload]) -> Iterator[str]:
 def recommendations(workloads: Sequence[Workload]) -> Iterator[str]:
     chosen, losses = [], []
     for name in _names(workloads):
-        ours, release = advice.swept(name, "ours"), advice.swept(name, advice.RELEASE)
+        ours, release = advice.swept(name, "ours"), advice.swept(name, RELEASE)
         rivals = (ours["settings"], ours["own"] if ours["own safe"] else None, release["settings"])
         mine, *others = (one and advice.best_losses(name, Settings(**one)) for one in rivals)
         cells = [f"{np.mean(one):.4g} ({np.std(one, ddof=1):.1g})" if one else "none" for one in (mine, *others)]

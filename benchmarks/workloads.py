@@ -42,6 +42,8 @@ WORKLOADS = {
         Workload("rnn", f"{MODELS}:rnn", (1e-4, 1e3)),
         Workload("cnn", f"{MODELS}:cnn", (1e-4, 1e3)),
         Workload("transformer", f"{MODELS}:transformer", (1e-5, 1e2), held_out=True),
+        Workload("dropout", f"{MODELS}:dropout", (1e-4, 1e3), held_out=True),
+        Workload("autoencoder", f"{MODELS}:autoencoder", (1e-5, 1e2), held_out=True),
     )
 }
 

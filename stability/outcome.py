@@ -197,7 +197,7 @@ def _regrows(trace: Trace) -> bool:
     return any(0 < REGROWTH_FACTOR * c[0] < c[-1] and np.mean(np.diff(c) > 0) >= REGROWTH_SHARE for c in curves)
 
 
-def _still_falling(losses: Floats) -> bool:
+def still_falling(losses: Floats) -> bool:
     """Whether the last quarter of the losses lies below the one before, by more than their noise."""
     quarter = max(len(losses) // 4, 1)
     before, last = losses[-2 * quarter : -quarter], losses[-quarter:]
@@ -241,7 +241,7 @@ def _label_probed(trace: Trace, probe: Probe) -> Outcome:
         return Outcome.COLLAPSED
     # Learning a large target mean moves the weights too, but then the outputs spread and the loss falls.
     damaged = (
-        (probe.final_spread < probe.start_spread and not _still_falling(trace.judged_losses))
+        (probe.final_spread < probe.start_spread and not still_falling(trace.judged_losses))
         or above(probe.final_loss, probe.start_loss, 1 + ROSE_SLIGHTLY)
         or above(float(np.mean(trace.judged_losses)) - probe.penalty, ordinary, 1 + ROSE_CLEARLY)
     )

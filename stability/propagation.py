@@ -19,7 +19,7 @@ from stability.space import Floats
 # All sites update at once, which oscillates unless each goes only part of the way.
 DAMPING = 0.6
 MAX_SWEEPS = 30
-# The fit has settled when no edge moves by more than this share of its standard deviation.
+# A shape's fit has settled when no edge moves by more than this share of its standard deviation.
 SETTLED = 0.04
 # Shapes are fitted in groups whose arrays hold about this many numbers, to bound memory.
 GROUP_NUMBERS = 2_000_000
@@ -88,25 +88,29 @@ class Problem:
         design, prior = self._design, self._prior.covariances(shapes)
         floor, widths = self.floors_and_widths(shapes)
         precision, shift = (np.tile(site, (len(shapes), 1)) for site in self._sites)
-        before = np.full_like(precision, np.inf)
+        system, covariances = np.empty_like(prior), np.empty_like(prior)
+        pull, means = np.empty((2, *prior.shape[:2]))
+        mean, variance, cavity_mean, cavity_variance, chance = np.full((5, *precision.shape), np.inf)
+        at = np.arange(len(shapes))  # the shapes that have not settled
         for sweep in range(MAX_SWEEPS):
-            known = (design.T * precision[:, None, :]) @ design + self._hints.precision
-            system = np.eye(design.shape[1]) + prior @ known
-            covariances = np.asarray(np.linalg.solve(system, prior), dtype=float)
-            pull = shift @ design + self._hints.pull
-            means = np.einsum("pde,pe->pd", covariances, pull)
-            mean, variance = self.edges(means, covariances)
-            cavity_variance = 1 / np.maximum(1 / variance - precision, 1e-6)
-            cavity_mean = cavity_variance * (mean / variance - shift)
-            chance, first, second = self.tilt(floor, widths, cavity_mean, cavity_variance)
-            if np.max(np.abs(mean - before) / np.sqrt(variance)) < SETTLED or sweep == MAX_SWEEPS - 1:
+            known = (design.T * precision[at, None, :]) @ design + self._hints.precision
+            system[at] = np.eye(design.shape[1]) + prior[at] @ known
+            covariances[at] = np.linalg.solve(system[at], prior[at])
+            pull[at], before = shift[at] @ design + self._hints.pull, mean[at]
+            means[at] = np.einsum("pde,pe->pd", covariances[at], pull[at])
+            mean[at], variance[at] = self.edges(means[at], covariances[at])
+            cavity_variance[at] = 1 / np.maximum(1 / variance[at] - precision[at], 1e-6)
+            cavity_mean[at] = cavity_variance[at] * (mean[at] / variance[at] - shift[at])
+            chance[at], first, second = self.tilt(floor[at], widths[at], cavity_mean[at], cavity_variance[at])
+            moving = np.max(np.abs(mean[at] - before) / np.sqrt(variance[at]), axis=1) >= SETTLED
+            if not moving.any() or sweep == MAX_SWEEPS - 1:
                 break
-            before = mean
+            at, first, second = at[moving], first[moving], second[moving]
             # An outlier would widen the posterior; its site keeps the mean's shift and no precision.
-            wanted = np.maximum(-second / np.maximum(1 + second * cavity_variance, 1e-9), 0)
-            wanted_shift = wanted * (cavity_mean + cavity_variance * first) + first
-            precision += DAMPING * (wanted - precision)
-            shift += DAMPING * (wanted_shift - shift)
+            wanted = np.maximum(-second / np.maximum(1 + second * cavity_variance[at], 1e-9), 0)
+            wanted_shift = wanted * (cavity_mean[at] + cavity_variance[at] * first) + first
+            precision[at] += DAMPING * (wanted - precision[at])
+            shift[at] += DAMPING * (wanted_shift - shift[at])
 
         sites = np.log(chance) + 0.5 * (
             np.log1p(precision * cavity_variance) + cavity_mean**2 / cavity_variance - mean**2 / variance

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
-from stability import Settings, Space, Trace
+from stability import Settings, Space, Trace, early_end
 from stability.diagnosis import Diagnosis
 from stability.settings import OPTIMIZER, ClipMode
 from stability.space import Floats
@@ -17,10 +17,12 @@ HeldOut = Literal["validation", "set_aside"]
 # How runs are measured and labelled. A sweep keeps the rule that it began with.
 # 1: on 256 examples, against a tenth's gain. 2: also on more examples where those leave doubt, and against the start.
 # 3: after the warm-up, which an own loop's parameter `warmup_steps` states.
-LABEL_RULE, WARMUP_RULE = 3, 3
+# 4: a burst ends early once it has diverged for good.
+LABEL_RULE, WARMUP_RULE, EARLY_END_RULE = 4, 3, 4
 # A confirmation run is this many times as long as a burst.
 CONFIRM_FACTOR = 10
 # Given a burst's losses so far, every STOP_RULE_STEPS steps, a stop rule says whether to end the burst there.
+# It takes the place of the usual rule, which is `stability.early_end`.
 StopRule = Callable[[Floats], bool]
 STOP_RULE_STEPS = 10
 HEADLINE_LENGTH = 300
@@ -144,6 +146,14 @@ class Burst(Stored):
     mode: Mode
     rule: int = field(default=LABEL_RULE, metadata={IF_ABSENT: 1})
 
+    @property
+    def looks(self) -> list[int]:
+        """The steps at which it may end early. Long runs have none, as they seldom fail."""
+        is_short = self.phase in (Phase.BRACKET, Phase.SEARCH, Phase.WARMUP)
+        return (
+            early_end.looks(self.steps, self.settings.warmup_steps) if is_short and self.rule >= EARLY_END_RULE else []
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Explain:
@@ -170,6 +180,17 @@ class Failure:
         return next((line.strip() for line in self.message.splitlines() if line.strip()), "")[:HEADLINE_LENGTH]
 
 
+@dataclass(frozen=True)
+class Trained:
+    """An amount of training."""
+
+    steps: int = 0
+    examples: int = 0
+
+    def __add__(self, other: "Trained") -> "Trained":
+        return Trained(self.steps + other.steps, self.examples + other.examples)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     """A worker's answer: a profile for Inspect, a trace for Burst, else a diagnosis; or a failure."""
@@ -181,6 +202,7 @@ class Reply:
     held_out_losses: tuple[float, ...] = ()  # of a run that compares settings, at its checkpoints
     failure: Failure | None = None
     stream_position: int = 0  # batches that the worker had read from a stream before this burst
+    checked: Trained = Trained()  # the steps of a task that gives no trace
     seconds: float = 0.0
     worker: str = ""
     threads: int | None = None

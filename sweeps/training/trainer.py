@@ -1,5 +1,6 @@
 """A Keras workload in a worker, with every task that a sweep gives it."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,15 +17,16 @@ from sweeps.project.workload import users_code
 from sweeps.tasks import CONFIRM_FACTOR, Burst, Diagnose, Profile, StopRule
 from sweeps.training import internals
 from sweeps.training.binders import apply_settings
-from sweeps.training.burst.confirm import fit_and_trace
+from sweeps.training.burst.confirm import PlainFit
 from sweeps.training.burst.mode_choice import choose_mode
 from sweeps.training.burst.rig import Rig
 from sweeps.training.checks import diagnose_model
 from sweeps.training.compat import accumulation_steps, keras
 from sweeps.training.data.streams import FUNCTION_HINT
+from sweeps.training.model import snapshot
 from sweeps.training.model.built import OWN_LOOP_HINT, Build, Built, build_from_call, build_workload, is_stateful
 from sweeps.training.model.fit_call import FitCall
-from sweeps.training.model.initial import draws, random_weights, redraw
+from sweeps.training.model.initial import draws, random_weights, redraw, state_of
 from sweeps.training.schedule import users_schedule
 from sweeps.training.script.places import places_of
 from sweeps.training.watch.long_run import watched_run
@@ -39,37 +41,85 @@ class KerasTrainer(Rig):
     ) -> None:
         super().__init__(build_workload(build, seed=config.seed), config, stop_rule)
         self.build, self._incident = build, incident
-        self._another = partial(build_workload, build, like=self.built, with_optimizer=False)
+        self._shared: set[int] | None = None  # the ids of the variables that builds share, once there were two
+        self._fit: PlainFit | None = None
 
     def inspect(self, workers: int) -> Profile:
-        self._another(seed=self.config.seed + 1)  # It refuses a function whose calls share weights.
+        if self._shared is None:  # A second build refuses a function whose calls share weights.
+            self._discard(self._another(self.config.seed + 1))
         return _profile(self, workers, self._incident)
 
     def diagnose(self, task: Diagnose) -> Diagnosis:
-        build = partial(self._another, seed=self.config.seed)
-        diagnosis = diagnose_model(build, self.built, self.config, task)
-        return examine_again(self._incident, build(), diagnosis) if self._incident else diagnosis
+        self._drop_fit()
+        with contextlib.ExitStack() as latest:
+
+            def build() -> Built:
+                latest.close()
+                latest.callback(self._discard, built := self._another(self.config.seed))
+                return built
+
+            diagnosis = diagnose_model(build, self.built, self.config, task)
+            return examine_again(self._incident, build(), diagnosis) if self._incident else diagnosis
 
     def confirm(self, burst: Burst) -> Trace:
         if self.why_plain:
             return self.through_fit(burst)
         yardstick = self.yardstick
-        return fit_and_trace(self._fresh(burst), burst, yardstick)
+        if self._fit:
+            self._free_device(self._fit.built)
+        with contextlib.closing(self._fresh(burst)) as fresh:
+            if self._fit and self._fit.take_over(fresh, burst):
+                self._free_device(fresh)
+            else:
+                self._drop_fit()
+                self._fit = PlainFit(fresh, burst, yardstick)
+            return self._fit.run(fresh.source, burst)
 
     def explain(self, burst: Burst) -> Diagnosis:
         if self.why_plain:
             return _explain_in_place(self, burst)
+        self._drop_fit()
         fresh = self._fresh(burst)
-        return watched_run(fresh, burst, fresh.source.fit_arguments(burst.settings.batch_size, burst.steps, burst.seed))
+        try:
+            data = fresh.source.fit_arguments(burst.settings.batch_size, burst.steps, burst.seed)
+            return watched_run(fresh, burst, data)
+        finally:
+            self._discard(fresh)
+
+    def wake(self) -> None:
+        self._drop_fit()
+        super().wake()
+
+    def _another(self, seed: int) -> Built:
+        """A new build, without its optimizer's state. The device holds one model at a time, and briefly its weights."""
+        if self._shared is not None:
+            self.park(but=self._shared)
+        built = build_workload(self.build, seed=seed, like=self.built, with_optimizer=False)
+        self._shared = set(map(id, state_of(built.model))) & set(map(id, self.restart.variables))
+        self.park(but=self._shared)
+        return built
 
     def _fresh(self, burst: Burst) -> Built:
-        fresh = self._another(seed=burst.seed)
+        fresh = self._another(burst.seed)
         initializers = random_weights(fresh.model, fresh.origins)
         if draws(fresh.model, initializers) & self.first_draws or fresh.randomness & self.built.randomness:
             redraw(fresh.model, initializers, burst.seed)  # `build` fixes its own seed
             keras.utils.set_random_seed(burst.seed)
         apply_settings(fresh.model, burst.settings, replace(self.reach, within_steps=burst.steps))
         return fresh
+
+    def _free_device(self, other: Built) -> None:
+        if not self.restart.small:
+            snapshot.empty(one for one in state_of(other.model) if id(one) not in (self._shared or ()))
+
+    def _discard(self, other: Built) -> None:
+        self._free_device(other)
+        other.close()
+
+    def _drop_fit(self) -> None:
+        if self._fit:
+            self._discard(self._fit.built)
+            self._fit = None
 
 
 class ScriptTrainer(Rig):

@@ -4,13 +4,13 @@ import contextlib
 import inspect
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from stability import Settings, Trace
+from stability import Settings, Trace, early_end
 from stability.diagnosis import Diagnosis
 from stability.outcome import above
 from stability.settings import OPTIMIZER, SETTING_NAMES, Scale, setting_named
@@ -70,6 +70,7 @@ class LoopTrainer:
     def __init__(self, function: Callable[..., Any], config: Config, stop_rule: StopRule | None = None) -> None:
         self._call, self._config, self._stop_rule = LoopCall(function, config), config, stop_rule
         self._name = self._call.name
+        self.checked: list[int] = []
 
     def find_files(self) -> None:
         """Run a step, and raise only if that misses a file: then another working directory may be the right one."""
@@ -136,7 +137,7 @@ class LoopTrainer:
 
     def diagnose(self, task: Diagnose) -> Diagnosis:
         def train(settings: Settings, seed: int, steps: int) -> Trace:
-            return self._train(self._call.usual.changed(settings.named()), seed, steps)
+            return self._check(self._call.usual.changed(settings.named()), seed, steps)
 
         return diagnose_loop(train, self._config, task)
 
@@ -147,7 +148,16 @@ class LoopTrainer:
         """A loop reads its own data, so there is no stream to move."""
 
     def burst(self, burst: Burst) -> Trace:
-        return self._run(burst, self._stop_rule)
+        looks, warmup = burst.looks, burst.settings.warmup_steps
+
+        def is_settled(losses: Floats) -> bool:
+            if not early_end.is_stuck(losses, None):
+                looks.clear()
+            return bool(looks) and early_end.is_settled(Trace(losses=losses, warmup_steps=warmup))
+
+        if self._stop_rule:
+            return self._run(burst, self._stop_rule, range(STOP_RULE_STEPS, burst.steps, STOP_RULE_STEPS))
+        return self._run(burst, is_settled, looks)
 
     def confirm(self, burst: Burst) -> Trace:
         return self._run(burst)
@@ -155,14 +165,19 @@ class LoopTrainer:
     def compare(self, burst: Burst) -> tuple[Trace, tuple[float, ...]]:
         return self.confirm(burst), ()
 
-    def _run(self, burst: Burst, stop_rule: StopRule | None = None) -> Trace:
+    def _run(self, burst: Burst, ends: StopRule | None = None, at: Container[int] = ()) -> Trace:
         # An earlier sweep did not know of the loop's own warm-up, and left it at its default.
         settings = burst.settings
         given = settings if burst.rule >= WARMUP_RULE else replace(settings, warmup_steps=self._call.usual.warmup_steps)
-        return replace(self._train(given, burst.seed, burst.steps, stop_rule), warmup_steps=settings.warmup_steps)
+        return replace(self._train(given, burst.seed, burst.steps, ends, at), warmup_steps=settings.warmup_steps)
 
     def _losses(self, settings: Settings, steps: int) -> Floats:
-        return self._train(settings, self._config.seed, steps).losses
+        return self._check(settings, self._config.seed, steps).losses
+
+    def _check(self, settings: Settings, seed: int, steps: int) -> Trace:
+        trace = self._train(settings, seed, steps)
+        self.checked += [settings.batch_size] * len(trace.losses)
+        return trace
 
     def _repeats(self, losses: Floats, settings: Settings, rounding: float) -> bool:
         """Whether other settings give these same finite losses. If they make the loop raise, they took effect."""
@@ -172,7 +187,10 @@ class LoopTrainer:
             return bool(np.isfinite(losses).all()) and same
         return False
 
-    def _train(self, settings: Settings, seed: int, steps: int, stop_rule: StopRule | None = None) -> Trace:
+    def _train(
+        self, settings: Settings, seed: int, steps: int, ends: StopRule | None = None, at: Container[int] = ()
+    ) -> Trace:
+        """The rule `ends` is asked after each number of steps that is in `at`."""
         rows: list[tuple[float, ...]] = []
         with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
             try:
@@ -182,7 +200,7 @@ class LoopTrainer:
                     rows.append(self._numbers(yielded))
                     if not all(map(math.isfinite, rows[-1])):
                         break
-                    if stop_rule and len(rows) % STOP_RULE_STEPS == 0 and stop_rule(np.array([row[0] for row in rows])):
+                    if ends and len(rows) in at and ends(np.array([row[0] for row in rows])):
                         break
                 else:
                     if len(rows) < steps:

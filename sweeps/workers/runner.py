@@ -23,13 +23,17 @@ from sweeps.project.numeric_guards import reports_non_finite
 from sweeps.project.workload import Workload
 from sweeps.system.environment import lent_home
 from sweeps.system.memory import is_out_of_memory
-from sweeps.tasks import Burst, Diagnose, Explain, Failure, Inspect, Phase, Profile, Reply, StopRule, Task
+from sweeps.tasks import Burst, Diagnose, Explain, Failure, Inspect, Phase, Profile, Reply, StopRule, Task, Trained
 from sweeps.training import which_keras
 from sweeps.workers import own_loop
 
 
 class Trainer(Protocol):
     """One loaded workload: a script, a Keras model or an own loop."""
+
+    @property
+    def checked(self) -> list[int]:
+        """The rows of each step that inspecting and diagnosing ran. The runner empties it."""
 
     def inspect(self, workers: int) -> Profile: ...
 
@@ -103,6 +107,9 @@ class Runner:
                 reply = replace(reply, trace=Trace(losses=np.array([np.nan])))
             else:
                 reply = replace(reply, failure=failure_of(error))
+        if self._trainer and (sizes := self._trainer.checked):
+            reply = replace(reply, checked=Trained(len(sizes), sum(sizes)))
+            sizes.clear()
         return replace(reply, seconds=time.perf_counter() - started)
 
     def _load(self) -> Trainer:

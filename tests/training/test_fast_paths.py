@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stability import Outcome, Settings, label
-from sweeps.training.data import batches
+from sweeps.training.data import arrays, batches
 from sweeps.training.data.arrays import ArraySource
 from tests.training.plain import burst, confirmation, trainer_for
 from tests.workloads import forms
@@ -19,7 +19,7 @@ def assert_same(trace, other):
     np.testing.assert_equal(asdict(trace), asdict(other))
 
 
-def test_a_burst_in_one_call_equals_the_same_burst_call_by_call(monkeypatch):
+def test_a_burst_in_two_calls_equals_the_same_burst_call_by_call(monkeypatch):
     def build():
         schedule = keras.optimizers.schedules.CosineDecay(0.0, 1000, warmup_target=0.01, warmup_steps=100)
         noise = keras.layers.Dropout(0.2)
@@ -30,12 +30,12 @@ def test_a_burst_in_one_call_equals_the_same_burst_call_by_call(monkeypatch):
 
     trainer = trainer_for(build)
     tried = [replace(CLIPPED, learning_rate=1e30, clip=None), CLIPPED, replace(CLIPPED, clip=None)]
-    assert trainer.takes_one_call("xla")
+    assert trainer.takes_two_calls("xla")
     together = [burst(trainer, settings, mode="xla") for settings in tried]
     assert label(together[0]) is Outcome.NON_FINITE
     assert together[1].clipped_share > 0.5
 
-    monkeypatch.setattr(trainer, "takes_one_call", lambda mode: False)
+    monkeypatch.setattr(trainer, "takes_two_calls", lambda mode: False)
     for settings, trace in zip(tried, together, strict=True):
         assert_same(trace, burst(trainer, settings, mode="xla"))
 
@@ -57,6 +57,7 @@ def test_a_memory_map_is_read_in_chunks_and_trains_as_arrays_on_the_device_do(tm
     assert len(list(held.built.source.runs(64, 40, 3, pad=True))) == 1
 
     monkeypatch.setattr(batches, "CHUNK_BYTES", 6000)
+    monkeypatch.setattr(arrays, "RESIDENT_BYTES", 6000)
     chunks = [run.chunk for run in mapped.built.source.runs(64, 40, 3, pad=True)]
     assert max(sum(part.numpy().nbytes for part in chunk) for chunk in chunks) <= 6000
     for run in (burst, confirmation):

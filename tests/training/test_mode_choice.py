@@ -18,7 +18,7 @@ class Machine:
         self.wall = self.cpu = 0.0
         self.compiled = False
 
-    def train(self, runs, *, mode, clipped):
+    def train(self, runs, *, mode, clipped, steps):
         (run,) = runs
         seconds = self.call + run.stop * self.step[mode]
         compiling = mode == "xla" and not self.compiled
@@ -57,6 +57,6 @@ def test_the_cheaper_mode_is_chosen(trainer, monkeypatch, machine, bursts, worke
     monkeypatch.setattr(mode_choice, "time", clocks)
     monkeypatch.setattr(mode_choice.tf.config, "get_visible_devices", lambda kind: [])
     monkeypatch.setattr(trainer, "config", trainer.config.model_copy(update={"bursts": bursts}))
-    monkeypatch.setattr(trainer, "takes_one_call", lambda mode: False)
+    monkeypatch.setattr(trainer, "takes_two_calls", lambda mode: False)
     monkeypatch.setattr(trainer.loop, "train", machine.train)
     assert (mode_choice.choose_mode(trainer, workers)[0], machine.compiled) == (expected, tries_xla)

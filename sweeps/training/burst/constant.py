@@ -11,16 +11,17 @@ from scipy.optimize import minimize
 
 from stability.space import Floats
 from sweeps.training import internals
+from sweeps.training.burst.passes import Passes
 from sweeps.training.compat import keras
 from sweeps.training.data import batches
 from sweeps.training.data.batches import Batch
-from sweeps.training.model.built import traced_flat
 
 MAX_ITERATIONS = 40
 # Probabilities are kept this far from 0 and 1 when they are turned into a starting point.
 TINY = 1e-6
 
-ConstantLoss = Callable[[Sequence[Batch]], float]
+# The constant's loss on each of these batches.
+ConstantLoss = Callable[[Sequence[Batch]], Floats]
 
 
 def data_loss(model: keras.Model, batch: Batch, outputs: Any, *, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
@@ -52,26 +53,36 @@ def fit_constant(model: keras.Model, spec: Batch, sample: Sequence[Batch], examp
     outputs = [_Output(np.asarray(tf.cast(output, tf.float32))) for output in batches.leaves(first)]
     splits = np.cumsum([len(output.start) for output in outputs])[:-1]
 
-    def loss_at(constants: list[tf.Tensor], batch: Batch) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        real, values = internals.forward(model, batch[0], training=False), iter(constants)
+    tried = [tf.Variable(output.start, dtype=tf.float32) for output in outputs]
+    by_row = [tuple(output.shape[:1]) == (batches.size(example),) for output in batches.leaves(first)]
+
+    def loss_and_slopes(batch: Batch) -> tf.Tensor:
+        real, constants = internals.forward(model, batch[0], training=False), [one.read_value() for one in tried]
+        rows, values = tf.shape(batches.leaves(batch)[0])[0], iter(zip(constants, by_row, strict=True))
+
+        def constant_like(output: tf.Tensor) -> tf.Tensor:
+            # Where the shape is known without the output, TensorFlow drops the model's forward pass from the graph.
+            value, has_rows = next(values)
+            known = has_rows and output.shape[1:].is_fully_defined()
+            zeros = tf.zeros([rows, *output.shape[1:]], output.dtype) if known else tf.zeros_like(output)
+            return internals.with_mask_of(output, zeros + tf.cast(value, output.dtype))
+
         with tf.GradientTape() as tape:
             tape.watch(constants)
-            flat = batches.each(
-                lambda o: internals.with_mask_of(o, tf.zeros_like(o) + tf.cast(next(values), o.dtype)), real
-            )
-            loss, _ = data_loss(model, batch, flat)
-        return loss, tape.gradient(loss, constants, unconnected_gradients="zero")
+            loss, _ = data_loss(model, batch, batches.each(constant_like, real))
+        return tf.concat([loss[None], *tape.gradient(loss, constants, unconnected_gradients="zero")], axis=0)
 
-    specs = [[tf.TensorSpec(output.start.shape) for output in outputs], spec]
-    loss_and_slopes = traced_flat(model, lambda pair: loss_at(*pair), specs)
+    passes = Passes(model, loss_and_slopes, spec)
+
+    def rows_at(constants: Sequence[Any], data: Sequence[Batch]) -> Floats:
+        for variable, constant in zip(tried, constants, strict=True):
+            variable.assign(tf.cast(constant, tf.float32))
+        return passes(data)
 
     def evaluate(constants: Sequence[Any], data: Sequence[Batch]) -> tuple[float, list[Any]]:
-        shares = np.array([batches.size(batch) for batch in data]) / sum(map(batches.size, data))
-        at = [tf.cast(constant, tf.float32) for constant in constants]
-        losses, slopes = zip(*(loss_and_slopes(*at, *map(tf.constant, batches.leaves(b))) for b in data), strict=True)
-        return float(shares @ losses), [
-            tf.constant(shares @ np.array(one), tf.float32) for one in zip(*slopes, strict=True)
-        ]
+        with np.errstate(invalid="ignore"):
+            mean = np.average(rows_at(constants, data), axis=0, weights=list(map(batches.size, data)))
+        return float(mean[0]), [tf.constant(slope, tf.float32) for slope in np.split(mean[1:], splits)]
 
     def activated(free: tf.Tensor) -> list[tf.Tensor]:
         parts = tf.split(free, np.diff([0, *splits, len(free)]))
@@ -102,4 +113,4 @@ def fit_constant(model: keras.Model, spec: Batch, sample: Sequence[Batch], examp
             )
     scored = [(evaluate(candidate, sample)[0], index) for index, candidate in enumerate(candidates)]
     finite = [pair for pair in scored if math.isfinite(pair[0])]
-    return (lambda data: evaluate(candidates[min(finite)[1]], data)[0]) if finite else None
+    return (lambda data: rows_at(candidates[min(finite)[1]], data)[:, :1].ravel()) if finite else None

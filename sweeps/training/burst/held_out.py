@@ -1,8 +1,8 @@
 """The data on which settings are compared: the workload's validation data, else rows that are set aside."""
 
+import contextlib
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,12 +13,13 @@ from sweeps.tasks import Burst, HeldOut
 from sweeps.training import internals
 from sweeps.training.burst.constant import data_loss
 from sweeps.training.burst.observer import Observer
+from sweeps.training.burst.passes import Passes
 from sweeps.training.burst.probe import Yardstick, split
 from sweeps.training.data import batches
 from sweeps.training.data.arrays import ArraySource
-from sweeps.training.data.batches import Batch, Run
+from sweeps.training.data.batches import Batch
 from sweeps.training.data.streams import StreamSource
-from sweeps.training.model.built import Built, is_stateful, source_of, traced_flat
+from sweeps.training.model.built import Built, is_stateful, source_of
 
 # A run measures at most this many rows at each checkpoint, which costs a default run about a quarter more.
 MAX_ROWS = 4096
@@ -45,7 +46,7 @@ class HeldOutData:
         if isinstance(source, ArraySource) and (source.rows or 0) * SHARE >= MIN_ROWS:
             self.kind = "set_aside"
 
-    def train(self, burst: Burst, train: Callable[[list[Run]], Floats]) -> tuple[Floats, tuple[float, ...]]:
+    def train(self, burst: Burst, train: Callable[..., Floats]) -> tuple[Floats, tuple[float, ...]]:
         """The record of a run on the other data, and the held-out loss at each checkpoint that it reached."""
         source, size, pad = self._built.source, burst.settings.batch_size, burst.mode == "xla"
         if self.kind == "set_aside" and isinstance(source, ArraySource):
@@ -58,15 +59,14 @@ class HeldOutData:
         records: list[Floats] = []
         losses: list[float] = []
         checkpoints = checkpoint_steps(burst.steps)
-        for run, step in batches.cut_at(runs, checkpoints):
-            records.append(train([run]))
-            if not np.isfinite(records[-1][-1]).all():
-                break
-            if step in checkpoints:
+        with contextlib.closing(batches.Stretches(runs)) as stretches:
+            for step in dict.fromkeys(checkpoints):
+                records.append(train(stretches.until(step), steps=step - stretches.done))
+                if not np.isfinite(records[-1][-1]).all():
+                    break
                 parts = self._observer.plain_losses(examples, evaluate)
-                losses += [float(np.average(parts, weights=list(map(batches.size, examples))))] * checkpoints.count(
-                    step
-                )
+                loss = float(np.average(parts, weights=list(map(batches.size, examples))))
+                losses += [loss] * checkpoints.count(step)
         return np.concatenate(records), tuple(losses)
 
     def _read_validation(self) -> list[Batch]:
@@ -86,11 +86,11 @@ class HeldOutData:
         return examples
 
     @cached_property
-    def _validation_loss(self) -> Any:
+    def _validation_loss(self) -> Passes:
         """Validation data has a structure of its own: it may lack the sample weights, for one."""
         model = self._built.model
 
         def loss(batch: Batch) -> tf.Tensor:
             return tf.stack(data_loss(model, batch, internals.forward(model, batch[0], training=False)))
 
-        return traced_flat(model, loss, self._spec)
+        return Passes(model, loss, self._spec)

@@ -53,6 +53,12 @@ def measured_step(model: keras.Model, step: Any, clipper: Clipper, batch: Batch)
     return logs, tf.concat([step_loss(logs)[None], clipper.measured.read_value()], axis=0)
 
 
+def uses_global_randomness(graph: tf.Graph) -> bool:
+    defined = graph.as_graph_def()
+    nodes = (*defined.node, *(node for part in defined.library.function for node in part.node_def))
+    return any(node.op.startswith(GLOBAL_RANDOM_OPS) for node in nodes)
+
+
 def plan_of(run: Run, mode: Mode) -> list[tf.Tensor]:
     """A run's rows, sizes and bounds, and the batch sizes to compile for."""
     compiled = run.batch_sizes if mode == "xla" else []
@@ -70,13 +76,16 @@ class Loop:
         self._loops: dict[tuple[Any, int], Any] = {}
         self.uses_global_randomness = False
 
-    def train(self, runs: Iterable[Run], *, mode: Mode, clipped: bool) -> Floats:
-        """One row for each step that ran."""
+    def train(self, runs: Iterable[Run], *, mode: Mode, clipped: bool, steps: int | None = None) -> Floats:
+        """One row for each step that ran. Only the plain loop needs to be told how many `steps` the runs hold."""
         parts = []
         for run in runs:
-            function = self.function(run, mode=mode, clipped=clipped)
-            record, stop = function(*plan_of(run, mode), *batches.leaves(run.chunk))
-            parts.append(record.numpy()[run.start : stop.numpy()])
+            if run.single:
+                parts.append(self.step(mode, clipped=clipped)(*batches.leaves(run.chunk)).numpy()[None])
+            else:
+                function = self.function(run, mode=mode, clipped=clipped)
+                record, stop = function(*plan_of(run, mode), *batches.leaves(run.chunk))
+                parts.append(record.numpy()[run.start : stop.numpy()])
             if not np.isfinite(parts[-1][-1]).all():
                 break
         return np.concatenate(parts).astype(np.float64)
@@ -93,9 +102,7 @@ class Loop:
         if key not in self._steps:
             function = tf.function(self._step, jit_compile=mode == "xla", autograph=False)
             self._steps[key] = traced = function.get_concrete_function(*batches.leaves(self._spec))
-            graph = traced.graph.as_graph_def()
-            nodes = (*graph.node, *(node for part in graph.library.function for node in part.node_def))
-            self.uses_global_randomness |= any(node.op.startswith(GLOBAL_RANDOM_OPS) for node in nodes)
+            self.uses_global_randomness |= uses_global_randomness(traced.graph)
         return self._steps[key]
 
     def _step(self, *tensors: tf.Tensor) -> tf.Tensor:

@@ -1,22 +1,22 @@
 """Choose the compile mode in which a worker's share of a sweep costs least, compiling included."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import tensorflow as tf
 
 from sweeps.config.ranges import batch_sizes
 from sweeps.errors import InputError
 from sweeps.system.memory import is_out_of_memory
-from sweeps.tasks import Mode
+from sweeps.tasks import Burst, Mode, Phase
 from sweeps.training import internals
 from sweeps.training.burst.rig import Rig
 
 # A mode is first tried on this many steps, at a rate too small to diverge.
-TRIED_STEPS = 24
+TRIED_STEPS = 20
 TRIED_RATE = 1e-20
 # A warm step is timed over about this long, or a whole burst: over less, the call's own cost hides a small step's.
 TIMED_SECONDS = 0.05
@@ -100,9 +100,13 @@ def _shapes(rig: Rig) -> int:
     """How many shapes of batch a sweep has: one for each batch size, and one if a burst reaches a short batch."""
     source, config, own = rig.built.source, rig.config, rig.own.batch_size
     sizes = [own] if source.fixed_batch_size else [int(size) for size in batch_sizes(config, own).points]
-    if source.rows is None:
-        return 2 * len(sizes)  # a stream's length is not known
-    return sum(2 if size < source.rows < size * config.steps and source.rows % size else 1 for size in sizes)
+    return sum(_shapes_at(rig, size) for size in sizes)
+
+
+def _shapes_at(rig: Rig, size: int) -> int:
+    if (rows := rig.built.source.rows) is None:
+        return 2  # a stream's length is not known
+    return 2 if size < rows < size * rig.config.steps and rows % size else 1
 
 
 class _Trial:
@@ -112,33 +116,32 @@ class _Trial:
         self._rig, self._mode = rig, mode
         config, source, own = rig.config, rig.built.source, rig.own.batch_size
         size = own if source.fixed_batch_size else int(batch_sizes(config, own).nearest(own) or own)
-        self._run = next(source.runs(size, config.steps, config.seed, pad=mode == "xla"))
+        settings = replace(rig.own, learning_rate=TRIED_RATE, batch_size=size, clip=None)
+        self._burst = Burst(
+            number=0, phase=Phase.BRACKET, settings=settings, seed=config.seed, steps=config.steps, mode=mode
+        )
         self._tracing = 0.0 if rig.why_plain else _seconds(lambda: rig.compiled_loop.step(mode, clipped=False))
         self._first, _ = self._train(TRIED_STEPS)
 
     def cost(self) -> Cost:
         seconds, steps = self._train(TRIED_STEPS)
         compiling, per_step = max(self._first - seconds, 0.0), seconds / steps
-        longer = math.ceil(TIMED_SECONDS / per_step) if per_step else self._run.stop
-        if min(longer, self._run.stop) > steps:
+        longer = math.ceil(TIMED_SECONDS / per_step) if per_step else self._burst.steps
+        if min(longer, self._burst.steps) > steps:
             seconds, steps = self._train(longer)
             per_step = min(per_step, seconds / steps)
         if self._mode == "xla":
-            return Cost(once=self._tracing, per_shape=compiling / len(self._run.batch_sizes), per_step=per_step)
+            shapes = _shapes_at(self._rig, self._burst.settings.batch_size) if self._rig.built.source.resident else 1
+            return Cost(once=self._tracing, per_shape=compiling / shapes, per_step=per_step)
         return Cost(once=self._tracing + compiling, per_shape=0.0, per_step=per_step)
 
     def _train(self, steps: int) -> tuple[float, int]:
-        """The seconds that up to so many steps take, and how many ran."""
-        rig, config = self._rig, self._rig.config
-        run, records = replace(self._run, stop=min(self._run.stop, steps)), []
-        settings = replace(rig.own, learning_rate=TRIED_RATE, clip=None)
-        if rig.takes_one_call(self._mode):  # as bursts will run, so that they find it compiled
-            train = partial(rig.one_call.train, run, settings=settings, seed=config.seed, steps=config.steps)
-            seconds = _seconds(lambda: records.append(train()[0]))
-        else:
-            rig.start(settings, config.seed, config.steps)
-            seconds = _seconds(lambda: records.append(rig.loop.train([run], mode=self._mode, clipped=False)))
-        return seconds, len(records[0])
+        """The seconds that up to so many steps take, and how many ran. They run as bursts will, and so warm those."""
+        with contextlib.ExitStack() as stack:
+            going = self._rig.begin(self._burst, stack)
+            seconds = _seconds(lambda: going.train_to(min(steps, self._burst.steps)))
+        self._rig.checked.extend([self._burst.settings.batch_size] * len(going.record))
+        return seconds, len(going.record)
 
 
 def _seconds(work: Callable[[], object]) -> float:

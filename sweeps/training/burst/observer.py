@@ -14,6 +14,7 @@ from stability.space import Floats
 from sweeps.training import internals
 from sweeps.training.burst.constant import data_loss
 from sweeps.training.burst.loop import CLIP_SIZE, LOSS, NORM
+from sweeps.training.burst.passes import Passes, stacks
 from sweeps.training.burst.probe import Yardstick, split
 from sweeps.training.compat import accumulation_steps, is_float, keras, loss_scale, optimizer_variables, path_of, raw
 from sweeps.training.data import batches
@@ -23,13 +24,14 @@ from sweeps.training.model.initial import carried_states, plain_variables, seed_
 
 # Layer statistics are settled over this many examples, in at most MAX_SETTLE_PASSES batches.
 SETTLE_ROWS, MAX_SETTLE_PASSES = 128, 16
+# Weights that all start at zero count as this large.
+LEAST_NORM = 1e-12
 
 
 class Observer:
-    """Turns what a model did into a Trace. One that is not `reused` saves itself the tracing that it can do without."""
+    """Turns what a model did into a Trace."""
 
-    def __init__(self, built: Built, yardstick: Yardstick | None, *, reused: bool = True) -> None:
-        self._reused = reused
+    def __init__(self, built: Built, yardstick: Yardstick | None) -> None:
         self._model, self._spec, self._yardstick = built.model, built.source.spec, yardstick
         self._trainable = self._model.trainable_weights
         self._norms = [
@@ -45,58 +47,79 @@ class Observer:
         touched = (*seed_states(self._model), *carried_states(self._model), *plain_variables(self._model), *statistics)
         self._touched = [raw(variable) for variable in touched]
         self._declared_batch_size = built.source.own_batch_size if is_stateful(self._model) else None
-        self._examples = [batches.leaves(batch) for batch in (yardstick.examples if yardstick else ())]
-        self._passes: dict[int, list[list[tf.Tensor]]] = {}
+        self._examples = yardstick.examples if yardstick else []
+        self._passes: dict[int, list[Batch]] = {}
 
-    def measure(self, batch_size: int = SETTLE_ROWS) -> Floats | None:
-        """The probe's loss, penalty, spread and size. The model is left as it was."""
+    def measure(self, batch_size: int | None = None) -> Floats | None:
+        """The probe's loss, penalty, spread and size, after training at this batch size. It changes nothing."""
         if self._yardstick is None:
             return None
-        with self._undone():
-            if self._norms:
-                self._settle(self._settling_passes(self._yardstick, self._declared_batch_size or batch_size))
-            rows = np.array([self._evaluate(*example).numpy() for example in self._examples], dtype=float)
-        with np.errstate(invalid="ignore"):
-            return np.asarray(np.average(rows, axis=0, weights=[len(example[0]) for example in self._examples]))
+        with self.undone():
+            self._settle(batch_size)
+            return self.averaged(self._evaluate(self._examples))
 
-    def settled_losses(self, groups: Sequence[Batch], batch_size: int = SETTLE_ROWS) -> Floats:
+    def averaged(self, rows: Floats) -> Floats:
+        """A measure, from those of the probe's batches."""
+        with np.errstate(invalid="ignore"):
+            return np.asarray(np.average(rows.astype(float), axis=0, weights=list(map(batches.size, self._examples))))
+
+    def settled_losses(self, groups: Sequence[Batch], batch_size: int | None = None) -> Floats:
         """The loss on each group of examples, measured as the probe is."""
-        with self._undone():
-            if self._norms and self._yardstick:
-                self._settle(self._settling_passes(self._yardstick, self._declared_batch_size or batch_size))
+        with self.undone():
+            self._settle(batch_size)
             return self.plain_losses(groups)
 
-    def plain_losses(self, groups: Sequence[Batch], evaluate: Any = None) -> Floats:
+    def plain_losses(self, groups: Sequence[Batch], evaluate: Passes | None = None) -> Floats:
         """The same with the layer statistics as they are. `evaluate` is for examples of another structure."""
-        evaluate = evaluate or self._evaluate
-        with self._undone():
-            return np.array([evaluate(*map(tf.constant, batches.leaves(g))).numpy()[0] for g in groups], dtype=float)
+        with self.undone():
+            return (evaluate or self._evaluate)(groups)[:, :1].ravel()
 
-    @property
-    def needs_one_pass(self) -> bool:
-        """Whether a measure is one forward pass: the examples are one batch, and no statistics need settling."""
-        return len(self._examples) == 1 and not self._norms
+    @cached_property
+    def fits_in_graph(self) -> bool:
+        """Whether the examples are so small that they may stay on the device, and no statistics need settling."""
+        size = sum(array.nbytes for array in batches.leaves(self._examples))
+        return 0 < size <= batches.CHUNK_BYTES and not self._norms and not self._model.run_eagerly
 
-    def single_pass(self) -> tf.Tensor:
-        """Such a measure, for use inside a graph."""
-        with self._undone():
-            return self._evaluate(*self._examples[0])
+    def in_graph(self) -> tf.Tensor:
+        """The measures of the probe's batches, for use inside a graph."""
+        with self.undone():
+            return tf.concat([self._evaluate.over_stack(*stack) for stack in self._stacks], axis=0)
 
-    def examine(self, first: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
+    def examine(self, first: Sequence[Any]) -> list[Any]:
         """Which variables are finite, how far the weights moved from `first`, and which of them moved most."""
-        return tuple(self._examine(*first))
+        if all(map(tf.is_tensor, first)):
+            return [value.numpy() for value in self._examine(*first)]
+        finite = np.array([np.isfinite(raw(variable).numpy()).all() for variable in self._variables])
+        with np.errstate(all="ignore"):
+            pairs = (
+                (np.asarray(raw(weight).numpy(), np.float32), np.asarray(value, np.float32))
+                for weight, value in zip(self._trainable, first, strict=True)
+            )
+            sizes, changes = np.array([(np.linalg.norm(was), np.linalg.norm(now - was)) for now, was in pairs]).T
+            moved = np.linalg.norm(changes) / max(float(np.linalg.norm(sizes)), LEAST_NORM)
+            return [finite, moved, np.argmax(np.where(sizes > 0, changes / sizes, 0))]
+
+    def examine_in_graph(self, first: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The same for a small model, whose first weights are on its device."""
+        finite = tf.stack([tf.reduce_all(tf.math.is_finite(raw(variable))) for variable in self._variables])
+        sizes = tf.stack([tf.cast(tf.norm(value), tf.float32) for value in first])
+        changes = tf.stack(
+            [tf.cast(tf.norm(raw(w) - v), tf.float32) for w, v in zip(self._trainable, first, strict=True)]
+        )
+        moved = tf.norm(changes) / tf.maximum(tf.norm(sizes), LEAST_NORM)
+        return finite, moved, tf.argmax(tf.math.divide_no_nan(changes, sizes))
 
     def trace(
         self,
         record: Floats,
         *,
-        first: list[tf.Tensor],
+        first: Sequence[Any],
         start: Floats | None,
         batch_size: int,
         clip: float | None,
     ) -> Trace:
         """The trace of a run, from its per-step record and the `first` weights and `start` measure before it."""
-        examined = [value.numpy() for value in self.examine(first)]
+        examined = self.examine(first)
         end = self.measure(batch_size) if examined[0].all() and np.isfinite(record).all() else None
         return self.trace_of(record, examined=examined, start=start, end=end, clip=clip)
 
@@ -135,7 +158,8 @@ class Observer:
         )
 
     @contextlib.contextmanager
-    def _undone(self) -> Iterator[None]:
+    def undone(self) -> Iterator[None]:
+        """Take back what forward passes change in the model."""
         saved = [variable.read_value() for variable in self._touched]
         yield
         for variable, value in zip(self._touched, saved, strict=True):
@@ -147,8 +171,14 @@ class Observer:
         return [v for v in (*self._model.weights, *optimizer_variables(self._model.optimizer)) if is_float(v)]
 
     @cached_property
-    def _evaluate(self) -> Any:
-        return traced_flat(self._model, self._evaluate_batch, self._spec)
+    def _evaluate(self) -> Passes:
+        with tf.init_scope():
+            return Passes(self._model, self._evaluate_batch, self._spec)
+
+    @cached_property
+    def _stacks(self) -> list[list[tf.Tensor]]:
+        with tf.init_scope():
+            return [[tf.identity(array) for array in stack] for stack in stacks(self._examples)]
 
     @cached_property
     def _update(self) -> Any:
@@ -156,10 +186,8 @@ class Observer:
 
     @cached_property
     def _examine(self) -> Any:
-        if not self._reused:
-            return self._examine_variables
         specs = (tf.TensorSpec(weight.shape, weight.dtype) for weight in self._trainable)
-        return tf.function(self._examine_variables, autograph=False).get_concrete_function(*specs)
+        return tf.function(lambda *first: self.examine_in_graph(first), autograph=False).get_concrete_function(*specs)
 
     def _evaluate_batch(self, batch: Batch) -> tf.Tensor:
         outputs = internals.forward(self._model, batch[0], training=False)
@@ -169,31 +197,26 @@ class Observer:
         size = tf.add_n([tf.reduce_mean(tf.square(value)) for value in values])
         return tf.stack([loss, penalty, tf.sqrt(spread), tf.sqrt(size)])
 
-    def _examine_variables(self, *first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        finite = tf.stack([tf.reduce_all(tf.math.is_finite(raw(variable))) for variable in self._variables])
-        sizes = tf.stack([tf.cast(tf.norm(value), tf.float32) for value in first])
-        changes = tf.stack(
-            [tf.cast(tf.norm(raw(w) - v), tf.float32) for w, v in zip(self._trainable, first, strict=True)]
-        )
-        moved = tf.norm(changes) / tf.maximum(tf.norm(sizes), 1e-12)
-        return finite, moved, tf.argmax(tf.math.divide_no_nan(changes, sizes))
-
     def _update_statistics(self, x: object) -> None:
         internals.forward(self._model, x, training=True)
 
-    def _settling_passes(self, yardstick: Yardstick, batch_size: int) -> list[list[tf.Tensor]]:
-        """The inputs of each pass."""
+    def _settling_passes(self, batch_size: int) -> list[Batch]:
         if batch_size not in self._passes:
             count = min(math.ceil(SETTLE_ROWS / batch_size), MAX_SETTLE_PASSES)
-            self._passes[batch_size] = [batches.leaves(b[0]) for b in split(yardstick.examples, batch_size)[:count]]
+            shapes_vary = any(None in spec.shape[1:] for spec in batches.leaves(self._spec))
+            examples = self._examples if shapes_vary else [batches.join(self._examples)]
+            self._passes[batch_size] = [batch[:1] for batch in split(examples, batch_size)[:count]]
         return self._passes[batch_size]
 
-    def _settle(self, passes: Sequence[Sequence[tf.Tensor]]) -> None:
+    def _settle(self, batch_size: int | None) -> None:
         """Give BatchNorm the statistics that long training at this batch size would end with.
 
         A moving average lags far behind after a short run, which would make every healthy burst look useless
         at inference. So the averages start again from zero, and the missing share of them is divided out.
         """
+        if not (self._norms and self._examples):
+            return
+        passes = self._settling_passes(self._declared_batch_size or batch_size or batches.size(self._examples[0]))
         statistics = [
             (raw(variable), 1 - layer.momentum ** (count * len(passes)))
             for layer, count in zip(self._norms, self._updates_per_pass, strict=True)
@@ -203,7 +226,7 @@ class Observer:
         for variable, _ in statistics:
             variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
         for inputs in passes:
-            self._update(*inputs)
+            self._update(*map(tf.constant, batches.leaves(inputs)))
         for variable, share in statistics:
             variable.assign(tf.realdiv(variable.read_value(), share), read_value=False)
 

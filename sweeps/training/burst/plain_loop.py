@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -16,12 +16,11 @@ from sweeps.training.burst.loop import COLUMNS, measured_step
 from sweeps.training.compat import keras
 from sweeps.training.data import batches
 from sweeps.training.data.batches import Batch, Run
+from sweeps.training.data.parallel import with_own_threads
 from sweeps.training.model.clipping import Clipper
 
 # A return to Python costs `fit` several of a small model's steps, so it takes this many in one execution.
 EXECUTION_STEPS = 20
-# One call of `fit` gets at most this many runs, all of which are in memory meanwhile.
-MAX_RUNS = 32
 
 
 def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -45,16 +44,23 @@ class PlainLoop:
         self._latest = tf.Variable(tf.zeros([EXECUTION_STEPS, COLUMNS]))
         self._count = tf.Variable(0, dtype=tf.int64)
         self._functions: dict[tuple[Mode, bool], Any] = {}
+        self._datasets: dict[bool, tf.data.Dataset] = {}
+        self._waiting: Iterator[Run] = iter(())
+        self._read_error: Exception | None = None
 
-    def train(self, runs: Iterable[Run], *, mode: Mode, clipped: bool) -> Floats:
-        """One row for each step, up to the first that is not finite."""
-        waiting, rows = iter(runs), np.empty((0, COLUMNS))
-        while np.isfinite(rows).all() and (group := list(itertools.islice(waiting, MAX_RUNS))):
-            rows = np.concatenate([rows, self._fit(group, mode, clipped)])
+    def train(self, runs: Iterable[Run], *, mode: Mode, clipped: bool, steps: int | None = None) -> Floats:
+        """One row for each step, up to the first that is not finite. Given their `steps`, runs are read as needed."""
+        if steps is None:
+            runs = list(runs)
+            steps = sum(run.stop - run.start for run in runs)
+        try:
+            rows = self._fit(runs, steps, mode, clipped)
+        except tf.errors.OpError as error:
+            raise self._read_error or error from None  # `tf.data` hides what a generator raises
         broken = np.flatnonzero(~np.isfinite(rows).all(axis=1))
         return rows[: broken[0] + 1] if len(broken) else rows
 
-    def _fit(self, runs: Sequence[Run], mode: Mode, clipped: bool) -> Floats:
+    def _fit(self, runs: Iterable[Run], steps: int, mode: Mode, clipped: bool) -> Floats:
         model, step = self._model, self._model.train_step
         parts: list[Floats] = []
 
@@ -82,7 +88,7 @@ class PlainLoop:
             inspect.unwrap(keras.Model.fit)(  # It is unwrapped, so that MLflow's autologging does not see it.
                 model,
                 self.dataset(runs),
-                steps_per_epoch=sum(run.stop - run.start for run in runs),
+                steps_per_epoch=steps,
                 shuffle=False,
                 verbose=0,
                 callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=collect)],
@@ -90,15 +96,51 @@ class PlainLoop:
         # Only sparse gradients make the step differ with clipping.
         for key in (clipped,) if self._clipper.sparse else (True, False):
             self._functions[mode, key] = model.train_function
+        if self._read_error:
+            raise self._read_error
         return np.concatenate(parts).astype(np.float64)
 
     def dataset(self, runs: Iterable[Run]) -> tf.data.Dataset:
-        def each_batch() -> Iterator[tuple[Any, ...]]:
-            for run in runs:
-                chunk = [tensor.numpy() for tensor in batches.leaves(run.chunk)]
-                for index in range(run.start, run.stop):
-                    yield tuple(array[run.rows[index, : run.sizes[index]]] for array in chunk)
+        """The runs' batches, to be read once, and before this is called again."""
+        first = next(waiting := iter(runs))
+        self._waiting, self._read_error = itertools.chain([first], waiting), None
+        if first.single not in self._datasets:
+            flat = self._of_batches() if first.single else self._of_chunks()
+            pack = tf.autograph.experimental.do_not_convert(lambda *parts: batches.packed(parts, like=self._spec))
+            # The reader may wait for TensorFlow's own threads, so it must not take one of them.
+            self._datasets[first.single] = with_own_threads(untuned(flat.map(pack)))
+        return self._datasets[first.single]
 
-        flat = tf.data.Dataset.from_generator(each_batch, output_signature=tuple(batches.leaves(self._spec)))
-        pack = tf.autograph.experimental.do_not_convert(lambda *parts: batches.packed(parts, like=self._spec))
-        return untuned(flat.map(pack).prefetch(1))
+    def _read(self) -> Iterator[Run]:
+        try:
+            yield from self._waiting
+        except Exception as error:
+            self._read_error = error
+            raise
+
+    def _of_batches(self) -> tf.data.Dataset:
+        specs = tuple(batches.leaves(self._spec))
+        return tf.data.Dataset.from_generator(
+            lambda: (tuple(batches.leaves(run.chunk)) for run in self._read()), output_signature=specs
+        )
+
+    def _of_chunks(self) -> tf.data.Dataset:
+        """Python hands over whole chunks, since a return to it costs a small model more than a step."""
+
+        def chunks() -> Iterator[tuple[Any, ...]]:
+            for run in self._read():
+                yield run.rows[run.start : run.stop], run.sizes[run.start : run.stop], *batches.leaves(run.chunk)
+
+        @tf.autograph.experimental.do_not_convert
+        def cut(order: tf.Tensor, sizes: tf.Tensor, *chunk: tf.Tensor) -> tf.data.Dataset:
+            @tf.autograph.experimental.do_not_convert
+            def batch(rows: tf.Tensor, size: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                taken = (tf.gather(array, rows[:size]) for array in chunk)
+                return tuple(tf.ensure_shape(one, spec.shape) for one, spec in zip(taken, specs, strict=True))
+
+            return tf.data.Dataset.from_tensor_slices((order, sizes)).map(batch)
+
+        specs = batches.leaves(self._spec)
+        plan = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
+        arrays = (tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) for spec in specs)
+        return tf.data.Dataset.from_generator(chunks, output_signature=(*plan, *arrays)).flat_map(cut)

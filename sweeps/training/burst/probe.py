@@ -20,8 +20,8 @@ from sweeps.training.model.built import Built, has_own_step, is_stateful, traced
 
 # Enough examples to tell a tenth's gain from none, at a few percent of a burst's cost.
 PROBE_ROWS = 256
-# A probe's batch, inputs and outputs together, stays under this unless the user's own batch is larger.
-PROBE_BATCH_BYTES = 2**20
+# One row has no spread, so a probe's batch has at least this many.
+MIN_BATCH_ROWS = 2
 # A custom step whose loss is within this share of `compute_loss` optimizes that same loss.
 SAME_LOSS = 0.25
 # The wider sample is cut into at least this many groups if it can be, of at most so many rows.
@@ -30,7 +30,7 @@ GROUPS, GROUP_ROWS = 16, 64
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Yardstick:
-    """Fixed examples, and a constant output's loss on them."""
+    """Fixed examples on the host, and a constant output's loss on them."""
 
     examples: list[Batch]
     constant_loss: float
@@ -38,18 +38,22 @@ class Yardstick:
     group_constants: Floats
 
 
-def make_yardstick(built: Built) -> Yardstick | None:
-    """None if the model's loss cannot be measured from outside its step. It may train the model by one step."""
+def make_yardstick(built: Built, batch_size: int) -> Yardstick | None:
+    """None if the model's loss cannot be measured from outside its step. It may train the model by one step.
+
+    Its batches have at most `batch_size` rows, so they fit wherever training does.
+    """
     model, source = built.model, built.source
     try:
-        outputs = internals.forward(model, built.example[0], training=False)
-        size = max(PROBE_BATCH_BYTES // batches.row_bytes((built.example, outputs)), source.own_batch_size, 2)
+        size = max(batch_size, MIN_BATCH_ROWS)
         exact = source.own_batch_size if is_stateful(model) else None
         examples, sample = (
             split(data, exact or size, whole=bool(exact)) for data in (_spread_over_targets(source), source.sample())
         )
         constant = fit_constant(model, source.spec, sample, examples[0])
-        if constant is None or not math.isfinite(loss := constant(examples)):
+        if constant is None:
+            return None
+        if not math.isfinite(loss := float(np.average(constant(examples), weights=list(map(batches.size, examples))))):
             return None
         groups, constants = _groups(source, constant, exact or size, exact=bool(exact))
         if has_own_step(model) and not _step_uses_compute_loss(model, examples[0]):
@@ -58,7 +62,6 @@ def make_yardstick(built: Built) -> Yardstick | None:
         if has_own_step(model):
             return None
         raise
-    examples = [batches.each(tf.constant, batch) for batch in examples]
     return Yardstick(examples=examples, constant_loss=loss, groups=groups, group_constants=constants)
 
 
@@ -68,7 +71,7 @@ def _groups(source: Source, constant: ConstantLoss, most: int, *, exact: bool) -
     size = min(max(sum(map(batches.size, wide)) // GROUPS, 2), GROUP_ROWS, most, max(map(batches.size, wide)))
     groups = split(wide, most if exact else size, whole=True)
     with contextlib.suppress(tf.errors.OpError):  # the diagnosis names the rows to blame
-        if np.isfinite(constants := np.array([constant([group]) for group in groups])).all():
+        if np.isfinite(constants := constant(groups)).all():
             return groups, constants
     return [], np.empty(0)
 

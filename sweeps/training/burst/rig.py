@@ -1,8 +1,10 @@
 """A Keras model that is set up for bursts: built and traced once, then reset for each."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,19 +13,22 @@ from stability import Settings, Trace
 from stability.settings import ClipMode
 from stability.space import Floats
 from sweeps.config import Config
+from sweeps.config.ranges import batch_sizes
 from sweeps.project.workload import users_code
-from sweeps.tasks import STOP_RULE_STEPS, Burst, Mode, Phase, StopRule
+from sweeps.tasks import Burst, Mode, StopRule
 from sweeps.training import internals
 from sweeps.training.binders import Binders, Reach
 from sweeps.training.burst.close_look import looked_at
+from sweeps.training.burst.going import Going, LargeBurst, finish
 from sweeps.training.burst.held_out import HeldOutData
-from sweeps.training.burst.loop import COLUMNS, LARGEST, LOSS, Loop
+from sweeps.training.burst.loop import LARGEST, LOSS, Loop
 from sweeps.training.burst.observer import Observer
-from sweeps.training.burst.one_call import OneCall
 from sweeps.training.burst.plain_loop import PlainLoop
 from sweeps.training.burst.probe import Yardstick, make_yardstick
+from sweeps.training.burst.two_calls import SmallBurst, TwoCalls
 from sweeps.training.compat import KERAS_2, keras, path_of
-from sweeps.training.data.batches import Batch, Run, cut_at
+from sweeps.training.data.batches import Batch, Run, Stretches
+from sweeps.training.model import snapshot
 from sweeps.training.model.built import Built
 from sweeps.training.model.clipping import Clipper, own_clipping
 from sweeps.training.model.initial import (
@@ -65,29 +70,44 @@ class Rig:
             optimizer={name: binders.arguments.own[name] for name in binders.arguments.live},
         )
         self.why_plain = _why_plain(model, config)
+        self._parked = False
         self._make_loops()
 
     def _make_loops(self) -> None:
         model, spec = self.built.model, self.built.source.spec
         self.plain_loop, self.compiled_loop = PlainLoop(model, self.clipper, spec), Loop(model, self.clipper, spec)
         self.loop = self.plain_loop if self.why_plain else self.compiled_loop
-        vars(self).pop("one_call", None)
+        vars(self).pop("two_calls", None)
 
     def choose_arguments(self, burst: Burst) -> None:
         """Drop the traced steps if they hold another value of one of the optimizer's arguments."""
         if self.binders.arguments.choose(burst.settings):
             self._make_loops()
 
-    def start(self, settings: Settings, seed: int, steps: int) -> list[tf.Tensor]:
+    def start(self, settings: Settings, seed: int, steps: int) -> list[Any]:
         """Put the model at the start of a run, and return its first trainable weights."""
+        self.wake()
         self.binders.set(settings, steps)
         return self.restart(seed)
+
+    def park(self, *, but: Container[int]) -> None:
+        """Give the device's memory to another model. `but` has the ids of the variables that the two share."""
+        self.built.source.free_device()
+        if not self.restart.small:
+            snapshot.empty(variable for variable in self.restart.variables if id(variable) not in but)
+            self._parked = True
+
+    def wake(self) -> None:
+        if self._parked:
+            self.restart.restore()
+            self._parked = False
 
     @cached_property
     def yardstick(self) -> Yardstick | None:
         self.start(self.own, self.config.seed, self.config.steps)
         with users_code("Computing the loss"):
-            return make_yardstick(self.built)
+            own = self.own.batch_size
+            return make_yardstick(self.built, min(own, int(batch_sizes(self.config, own).high)))
 
     @cached_property
     def observer(self) -> Observer:
@@ -98,8 +118,12 @@ class Rig:
         return HeldOutData(self.built, self.yardstick, self.observer)
 
     @cached_property
-    def one_call(self) -> OneCall:
-        return OneCall(self.restart, self.binders, self.compiled_loop, self.observer)
+    def two_calls(self) -> TwoCalls:
+        return TwoCalls(self.restart, self.binders, self.compiled_loop, self.observer)
+
+    @property
+    def checked(self) -> list[int]:
+        return self.built.checked
 
     def position(self, burst: Burst) -> int:
         return self.built.source.position(burst.settings.batch_size)
@@ -109,24 +133,41 @@ class Rig:
 
     def burst(self, burst: Burst) -> Trace:
         self.choose_arguments(burst)
-        settings, seed, steps, mode = burst.settings, burst.seed, burst.steps, burst.mode
-        runs = self.built.source.runs(settings.batch_size, steps, seed, pad=mode == "xla")
-        if mode == "xla" and self.built.source.resident and (warmups := self.config.space.warmup_steps):
-            runs = iter([_padded(next(runs), self.config.steps + int(warmups.high))])
-        if self.takes_one_call(mode) and not self._stop_rule:
-            record, trace = self.one_call.train(next(runs), settings=settings, seed=seed, steps=steps)
-        else:
-            record, trace = self._call_by_call(self.loop, runs, burst)
-        return self._completed(trace, record, burst)
+        with contextlib.ExitStack() as stack:
+            return self._finished(self.begin(burst, stack), burst)
 
     def through_fit(self, burst: Burst) -> Trace:
         """A run through Keras's own `fit`, on this same model."""
         self.choose_arguments(burst)
-        runs = self.built.source.runs(burst.settings.batch_size, burst.steps, burst.seed, pad=False)
-        record, trace = self._call_by_call(self.plain_loop, runs, burst)
-        return self._completed(trace, record, burst)
+        with contextlib.ExitStack() as stack:
+            return self._finished(self.begin(burst, stack, through_fit=True), burst)
+
+    def begin(self, burst: Burst, stack: contextlib.ExitStack, *, through_fit: bool = False) -> Going:
+        """A burst before its first step. It reads its data until `stack` closes."""
+        settings, seed, steps, source = burst.settings, burst.seed, burst.steps, self.built.source
+        pad = burst.mode == "xla" and not through_fit
+        runs = source.runs(settings.batch_size, steps, seed, pad=pad)
+        if pad and source.resident and (warmups := self.config.space.warmup_steps):
+            runs = iter([_padded(next(runs), self.config.steps + int(warmups.high))])
+        if not through_fit and self.takes_two_calls(burst.mode):
+            return SmallBurst(self.two_calls, next(runs), settings=settings, seed=seed, steps=steps)
+        first, start = self._begin(burst)
+        loop = self.plain_loop if through_fit else self.loop
+        return LargeBurst(
+            stack.enter_context(contextlib.closing(Stretches(runs))),
+            train=partial(loop.train, mode=burst.mode, clipped=settings.clip is not None),
+            observe=partial(
+                self.observer.trace, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip
+            ),
+        )
+
+    def _finished(self, going: Going, burst: Burst) -> Trace:
+        constant_loss = self.yardstick.constant_loss if self.yardstick else None
+        trace = finish(going, burst, constant_loss=constant_loss, stop_rule=self._stop_rule)
+        return self._completed(trace, going.record, burst)
 
     def compare(self, burst: Burst) -> tuple[Trace, tuple[float, ...]]:
+        self.wake()
         if self.held_out.kind is None:
             return self.burst(burst), ()
         self.choose_arguments(burst)
@@ -149,34 +190,20 @@ class Rig:
         at_end = partial(self.observer.settled_losses, batch_size=burst.settings.batch_size)
         return looked_at(trace, self.yardstick, end=at_end, start=at_start) if burst.rule > 1 else trace
 
-    def takes_one_call(self, mode: Mode) -> bool:
+    def takes_two_calls(self, mode: Mode) -> bool:
         """Whether a burst is small enough that the calls around its loop would weigh."""
         observer = self.observer
         if self.why_plain:
             return False
         self.compiled_loop.step(mode)  # shows whether `tf.random` is used
-        small = mode == "xla" and self.built.source.resident and observer.needs_one_pass
+        small = mode == "xla" and self.built.source.resident and self.restart.small and observer.fits_in_graph
         return small and not self.loop.uses_global_randomness
 
-    def _begin(self, burst: Burst) -> tuple[list[tf.Tensor], Floats | None]:
+    def _begin(self, burst: Burst) -> tuple[list[Any], Floats | None]:
         """Put the model at the start of a burst, and return its first weights and its measure there."""
         if self.loop.uses_global_randomness or burst.mode == "eager":
             tf.random.set_seed(burst.seed)  # restarts `tf.random`, at the price of instantiating the graph again
         return self.start(burst.settings, burst.seed, burst.steps), self.observer.measure()
-
-    def _call_by_call(self, loop: Loop | PlainLoop, runs: Iterable[Run], burst: Burst) -> tuple[Floats, Trace]:
-        settings, observer, first, start = burst.settings, self.observer, *self._begin(burst)
-        train = partial(loop.train, mode=burst.mode, clipped=settings.clip is not None)
-        if self._stop_rule and burst.phase in (Phase.BRACKET, Phase.SEARCH):
-            record, asked = np.empty((0, COLUMNS)), range(STOP_RULE_STEPS, burst.steps, STOP_RULE_STEPS)
-            for run, step in cut_at(runs, asked):
-                record = np.concatenate([record, train([run])])
-                if not np.isfinite(record[-1]).all() or (step in asked and self._stop_rule(record[:, LOSS])):
-                    break
-        else:
-            record = train(runs)
-        trace = observer.trace(record, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip)
-        return record, trace
 
     def _first_to_blow_up(self, record: Floats) -> str | None:
         """One non-finite step ruins every weight, so ask which gradient led at the last step with a finite loss."""

@@ -48,7 +48,7 @@ def users_mode(built: Built, config: Config) -> Mode:
 class Examination:
     def __init__(self, built: Built, swept: Built, config: Config, task: Diagnose) -> None:
         self._started = time.monotonic()
-        self._built, self._config, self._task = built, config, task
+        self._built, self._swept, self._config, self._task = built, swept, config, task
         source, own = built.source, built.source.own_batch_size
         self._sizes = [own] if source.fixed_batch_size else [int(size) for size in batch_sizes(config, own).points]
         size = min(self._sizes, key=lambda size: abs(math.log(size / own)))
@@ -81,6 +81,7 @@ class Examination:
             self._compare()
         finally:
             self._step.close()
+            self._swept.checked += self._step.sizes
         return Diagnosis(
             findings=tuple(sorted(self._findings, key=lambda finding: finding.curable)),
             coverage=" ".join(filter(None, self._coverage)),

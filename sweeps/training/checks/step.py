@@ -27,6 +27,7 @@ from sweeps.training.data import batches
 from sweeps.training.data.batches import Batch
 from sweeps.training.model.initial import draw, layer_statistics, random_weights, seed_states
 from sweeps.training.model.origins import Origins
+from sweeps.training.model.snapshot import values_of
 
 # Loss scaling backs off until gradients fit float16, so they count as non-finite only at each of these scales.
 LOSS_SCALES = (1.0, 2.0**-7, 2 * SPENT_LOSS_SCALE)
@@ -73,7 +74,7 @@ class Step:
         self._drawn = [model.weights[index] for index in drawn]
         self._initializers = dict(zip(map(id, self._drawn), drawn.values(), strict=True))
         self._trainable, self._states = model.trainable_weights, seed_states(model)
-        self._saved = [(variable, tf.identity(raw(variable))) for variable in model.variables]
+        self._saved = list(zip(model.variables, values_of(model.variables), strict=True))
         self._squares = tf.Variable(tf.zeros(len(self._trainable) + 1))  # the last is for variables outside the model
         self._scale = tf.Variable(1.0)
         self._loss_scaled = internals.inner_optimizer(model) is not model.optimizer
@@ -81,6 +82,7 @@ class Step:
         self._replays: dict[bool, tuple[Any, Traced]] = {}
         self._gradients: dict[int, Any] = {}
         self._has_run = False
+        self.sizes: list[int] = []  # the rows of each step that ran
         self.latest: Traced  # of the last trace or eager step
         # The loss scale that training starts with, if there is one. A fixed one also holds in every step here.
         optimizer = model.optimizer
@@ -185,6 +187,7 @@ class Step:
         return {tensor.name: tensor for tensor in tensors if tensor.dtype.is_floating or tensor.dtype.is_bool}
 
     def _arguments(self, batch: Batch, seed: int, scale: float) -> tuple[list[tf.Tensor], tf.Tensor]:
+        self.sizes.append(batches.size(batch))
         pairs = zip(batches.leaves(batch), batches.leaves(self.spec), strict=True)
         return [tf.constant(array, spec.dtype) for array, spec in pairs], tf.constant(np.array([seed, scale], float))
 

@@ -11,8 +11,11 @@ import tensorflow as tf
 from sweeps.errors import InputError
 from sweeps.training.data import batches
 from sweeps.training.data.batches import Batch, Run
+from sweeps.training.data.parallel import one_ahead
 
 DEFAULT_BATCH_SIZE = 32
+# Arrays of up to this size stay on the device, which makes every burst one call.
+RESIDENT_BYTES = 16 * 2**20
 # Enough examples to fit a constant output to, even over hundreds of classes.
 SAMPLE_ROWS = 2048
 # Enough to tell a gain of 3% over a constant output from none, or to hold dozens of a class of 1%.
@@ -62,7 +65,7 @@ class ArraySource:
         self._row_bytes = batches.row_bytes(first)
         mapped = any(isinstance(array, np.memmap) for array in batches.leaves(self.arrays))
         text = any(spec.dtype == tf.string for spec in batches.leaves(self.spec))  # its size is not in `_row_bytes`
-        self.resident = not (mapped or text) and self._rows * self._row_bytes <= batches.CHUNK_BYTES
+        self.resident = not (mapped or text) and self._rows * self._row_bytes <= RESIDENT_BYTES
 
     def take(self, rows: Any) -> Batch:
         """These rows, as the model gets them. Only they are read, so a memory-mapped file stays on disk."""
@@ -128,13 +131,21 @@ class ArraySource:
             return iter([Run(chunk=self._tensors, rows=rows, sizes=sizes.astype(np.int32), start=0, stop=steps)])
         window = batches.chunk_steps(steps, batch_size * self._row_bytes)
         short_batches = math.ceil(window / math.ceil(self._rows / batch_size))
-        return batches.grouped(
+        runs = batches.grouped(
             [rows[:size] for rows, size in zip(order, sizes, strict=True)],
             window=window,
             shape=len,
             joined=lambda rows: self.take(np.concatenate(rows)),
             length=lambda rows: (window if len(rows[0]) == batch_size else short_batches) if pad else len(rows),
         )
+        return one_ahead(runs)
+
+    def free_device(self) -> None:
+        vars(self).pop("_tensors", None)
+
+    def close(self) -> None:
+        self.free_device()
+        self.arrays, self._fit = (), {}
 
     def epoch_steps(self) -> int:
         return math.ceil(self._rows / self.own_batch_size)
@@ -146,8 +157,8 @@ class ArraySource:
         """The seed alone decides the order of arrays."""
 
     def fit_arguments(self, batch_size: int, steps: int, seed: int) -> dict[str, Any]:
-        # `fit` shuffles arrays alike under every seed, so it gets them whole only where it does not shuffle.
-        if not self._shuffle and self._rows >= SHORT_EPOCH_STEPS * batch_size:
+        # `fit` copies arrays, and shuffles them alike under every seed. So it gets only small, unshuffled ones whole.
+        if self.resident and not self._shuffle and self._rows >= SHORT_EPOCH_STEPS * batch_size:
             return self._fit | {"batch_size": batch_size}
         if not self.resident:
             return {"x": (self.take(rows) for rows in self.order(batch_size, steps, seed)), "shuffle": False}

@@ -1,4 +1,4 @@
-"""Batches as NumPy arrays, and their grouping into the chunks that one compiled call trains on."""
+"""Batches as arrays, and their grouping into the chunks that one compiled call trains on."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,9 +16,10 @@ from sweeps.training.compat import keras
 # (x,), (x, y) or (x, y, sample_weight), each an array or a nest of arrays with examples along axis 0.
 Batch = tuple[Any, ...]
 
-# A chunk is big enough that the call's overhead vanishes, and small enough that a stream never piles up.
-CHUNK_BYTES = 16 * 2**20
-MAX_CHUNK_STEPS = 1024
+# A chunk is one batch, or several that are so small that a call for each would weigh. Nothing trains while the first
+# chunk of a burst is read, so it has few steps.
+CHUNK_BYTES = 256 * 2**10
+MAX_CHUNK_STEPS = 10
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -30,6 +31,7 @@ class Run:
     sizes: NDArray[np.int32]
     start: int
     stop: int
+    single: bool = False  # the chunk is the batch of the one step, so nothing need be gathered
 
     @cached_property
     def batch_sizes(self) -> list[int]:
@@ -56,6 +58,12 @@ class Source(Protocol):
 
     def runs(self, batch_size: int, steps: int, seed: int, *, pad: bool) -> Iterator[Run]:
         """The batches of one burst, as `fit` would cut them."""
+
+    def free_device(self) -> None:
+        """Give up any copy on the device, until a burst needs it again."""
+
+    def close(self) -> None:
+        """Let go of the user's data for good."""
 
     def position(self, batch_size: int) -> int: ...
 
@@ -94,8 +102,22 @@ def cut(batch: Batch, rows: Any) -> Batch:
 
 
 def join(batches: Sequence[Batch]) -> Batch:
-    joined: Batch = batches[0] if len(batches) == 1 else each(lambda *parts: np.concatenate(parts), *batches)
+    joined: Batch = batches[0] if len(batches) == 1 else each(_concatenated, *batches)
     return joined
+
+
+def _concatenated(*parts: Any) -> Any:
+    if not any(map(tf.is_tensor, parts)):
+        return np.concatenate(parts)
+    if len({tuple(part.shape[1:]) for part in parts}) > 1:
+        raise ValueError("The arrays differ in shape.")
+    return tf.concat(parts, axis=0)
+
+
+def is_large_tensor(value: Any) -> bool:
+    """Whether a copy of it through NumPy would cost more than NumPy's quicker calls save."""
+    numbers = isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_integer)
+    return bool(numbers and value.shape.num_elements() * value.dtype.size > CHUNK_BYTES)
 
 
 def unpack(batch: Batch) -> tuple[Any, Any, Any]:
@@ -115,6 +137,8 @@ def as_array(value: Any) -> Any:
 
 def trainable_dtype(array: Any) -> Any:
     """The array with the type that `fit` would give it: floatx for floats and for numbers held as objects."""
+    if tf.is_tensor(array):
+        return tf.cast(array, keras.backend.floatx()) if array.dtype.is_floating else array
     if array.dtype.kind == "O" and array.size and isinstance(array.flat[0], str | bytes):
         return array
     if array.dtype.kind in "fO":
@@ -140,7 +164,7 @@ def with_class_weights(batch: Batch, class_weight: Mapping[Any, float] | None) -
         return batch
     if len(batch) != 2 or tf.nest.is_nested(batch[1]):
         raise InputError("`class_weight` needs one array of labels and no sample weights. Use `sample_weight` alone.")
-    x, y = batch
+    x, y = batch[0], np.asarray(batch[1])
     classes = np.round(y if y.ndim == 1 else y[..., 0] if y.shape[-1] == 1 else np.argmax(y, axis=-1))
     weights = np.ones(classes.shape, dtype=keras.backend.floatx())
     for label, weight in class_weight.items():
@@ -171,27 +195,35 @@ def grouped(
         for key in used:
             alike = [item for item, own in zip(taken, shapes, strict=True) if own == key]
             steps = length(alike)
-            whole[key] = _in_order(joined(alike + alike[-1:] * (steps - len(alike))), steps)
+            whole[key] = _in_order(joined(alike + alike[-1:] * (steps - len(alike))), steps, single=window == 1)
         for key, run in itertools.groupby(shapes):
             count = len(list(run))
             yield replace(whole[key], start=used[key], stop=used[key] + count)
             used[key] += count
 
 
-def _in_order(chunk: Batch, steps: int) -> Run:
+def _in_order(chunk: Batch, steps: int, *, single: bool) -> Run:
     """A chunk cut into so many equal batches."""
     rows = np.arange(size(chunk), dtype=np.int32).reshape(steps, -1)
     sizes = np.full(steps, rows.shape[1], np.int32)
-    return Run(chunk=each(tf.constant, chunk), rows=rows, sizes=sizes, start=0, stop=steps)
+    return Run(chunk=each(tf.constant, chunk), rows=rows, sizes=sizes, start=0, stop=steps, single=single)
 
 
-def cut_at(runs: Iterable[Run], checkpoints: Sequence[int]) -> Iterator[tuple[Run, int]]:
-    """The runs in parts that end at every checkpoint, each with the steps that are done after it."""
-    done = 0
-    for run in runs:
-        stops = {run.start + step - done for step in checkpoints if done < step < done + run.stop - run.start}
-        start = run.start
-        for stop in sorted({*stops, run.stop}):
-            yield replace(run, start=start, stop=stop), done + stop - run.start
-            start = stop
-        done += run.stop - run.start
+class Stretches:
+    """Hands out runs up to one step after another."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self._runs, self.done = iter(runs), 0
+        self._rest: Run | None = None
+
+    def until(self, step: int) -> Iterator[Run]:
+        while self.done < step:
+            run = self._rest or next(self._runs)
+            stop = min(run.stop, run.start + step - self.done)
+            self._rest = replace(run, start=stop) if stop < run.stop else None
+            self.done += stop - run.start
+            yield replace(run, stop=stop) if self._rest else run
+
+    def close(self) -> None:
+        """Wait for any reading ahead, so that the next burst has the stream to itself."""
+        getattr(self._runs, "close", lambda: None)()

@@ -9,6 +9,8 @@ import copy
 import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from sweeps.training.compat import PyDataset, batch_count, keras
 from sweeps.training.data import batches
 from sweeps.training.data.arrays import DEFAULT_BATCH_SIZE, WIDE_ROWS, sample_rows
 from sweeps.training.data.batches import Batch, Run
+from sweeps.training.data.parallel import Fetching, one_ahead, with_own_threads
 
 # An unbatched dataset is read this many examples at a time, and cut to size afterwards.
 READ_SIZE = 64
@@ -88,21 +91,38 @@ def is_empty(batch: Batch) -> bool:
     return all(array.shape[:1] == (0,) for array in batches.leaves(batch))
 
 
+def _trainable(part: Any, *, tensors: bool) -> Any:
+    if not (tensors and batches.is_large_tensor(part)):
+        # A view would keep TensorFlow's memory in use for as long as a sample is kept.
+        part = batches.as_array(part.numpy() if isinstance(part, tf.Tensor) else part)
+    return batches.trainable_dtype(part)
+
+
 class Reader:
     """Reads a stream's batches as NumPy arrays, epoch after epoch."""
 
     def __init__(
-        self, data: Any, *, reopen: Callable[[], Any], shuffle: bool, class_weight: Mapping[Any, float] | None
+        self,
+        data: Any,
+        *,
+        reopen: Callable[[], Any],
+        shuffle: bool,
+        class_weight: Mapping[Any, float] | None,
+        fit_arguments: Mapping[str, Any],
     ) -> None:
         self.position = self.order_seed = 0
-        self._data, self._reopen, self._shuffle, self._class_weight = data, reopen, shuffle, class_weight
+        self._data, self._reopen, self._shuffle = with_own_threads(data), reopen, shuffle
+        self._class_weight, self._fit_arguments = class_weight, fit_arguments
         self._epochs = self._empty_reads = 0
         self.bare = False
         self._epoch: Iterator[Any] | None = None
 
-    def read(self) -> Batch | None:
-        """The next batch that has rows, or None once at the end of each epoch. The diagnosis names empty ones."""
-        while (batch := self.read_any()) is not None and is_empty(batch):
+    def read(self, *, tensors: bool = False) -> Batch | None:
+        """The next batch that has rows, or None once at the end of each epoch. The diagnosis names empty ones.
+
+        With `tensors`, large tensors stay tensors.
+        """
+        while (batch := self.read_any(tensors=tensors)) is not None and is_empty(batch):
             self._empty_reads += 1
             if self._empty_reads > MAX_EMPTY_READS:
                 raise InputError(NO_ROWS)
@@ -110,7 +130,7 @@ class Reader:
             self._empty_reads = 0
         return batch
 
-    def read_any(self) -> Batch | None:
+    def read_any(self, *, tensors: bool = False) -> Batch | None:
         """As `read`, but with the empty batches."""
         starting = self._epoch is None
         if self._epoch is None:
@@ -124,7 +144,7 @@ class Reader:
             return None
         self.bare = not isinstance(item, tuple | list)
         parts = (item,) if self.bare else tuple(item)
-        batch = batches.each(lambda part: batches.trainable_dtype(batches.as_array(part)), parts)
+        batch = batches.each(partial(_trainable, tensors=tensors), parts)
         lengths = [len(array) if array.ndim else 0 for array in batches.leaves(batch)]
         if len(set(lengths)) > 1 or not (any(lengths) or is_empty(batch)):
             raise InputError(
@@ -143,7 +163,7 @@ class Reader:
         return epoch
 
     def _py_dataset_epoch(self) -> Iterator[Any]:
-        data = self._data
+        data, fetching = self._data, Fetching.of(self._data, self._fit_arguments)
 
         def indices() -> Iterator[int]:
             getattr(data, "on_epoch_begin", lambda: None)()
@@ -151,9 +171,15 @@ class Reader:
             if self._shuffle:
                 random.Random(self.order_seed + self._epochs).shuffle(order)
             yield from itertools.count() if count is None else order
+
+        def epoch(items: Iterator[Any]) -> Iterator[Any]:
+            yield from items
             data.on_epoch_end()
 
-        return map(data.__getitem__, indices())  # unlike a generator, this goes on after a batch that raises
+        # Unlike a generator, a map goes on after a batch that raises.
+        if fetching.workers > 1 or (fetching.workers == 1 and fetching.use_multiprocessing):
+            return map(Future.result, epoch(fetching.futures(data, indices())))
+        return map(data.__getitem__, epoch(indices()))
 
 
 def recut(reader: Reader, batch_size: int | None, *, drop_remainder: bool = False) -> Iterator[Batch]:
@@ -161,8 +187,9 @@ def recut(reader: Reader, batch_size: int | None, *, drop_remainder: bool = Fals
     held: list[Batch] = []
     dropped_epochs = 0
     while True:
-        batch = reader.read()
-        if batch_size is None:
+        batch = reader.read(tensors=True)
+        if batch_size is None or (batch is not None and not held and batches.size(batch) == batch_size):
+            dropped_epochs = 0
             yield from [] if batch is None else [batch]
             continue
         if batch is not None:
@@ -226,9 +253,14 @@ class StreamSource:
         shuffle: bool,
         class_weight: Mapping[Any, float] | None,
         batched: bool = False,
+        fetching: Mapping[str, Any] | None = None,
     ) -> None:
-        """`batched` says that the elements are known to be batches, as they are when `fit` is given them."""
+        """`batched` says that the elements are known to be batches, as they are when `fit` is given them.
+
+        `fetching` has those arguments of Keras 2's `fit` that say how to fetch a `Sequence`'s batches.
+        """
         self._data, self._reopen, self._shuffle, self._class_weight = data, reopen, shuffle, class_weight
+        self._new_reader = partial(Reader, class_weight=class_weight, fit_arguments=fetching or {})
         self._by_size, self.is_dataset = not is_stream(data), isinstance(data, tf.data.Dataset)
         self.unbatched = isinstance(data, tf.data.Dataset) and not batched and not is_batched(data, model)
         self._readers: dict[int | None, Reader] = {}
@@ -280,14 +312,14 @@ class StreamSource:
             data = data.batch(READ_SIZE) if self.unbatched else data
             self._declared = getattr(data, "element_spec", None)
             reopen = (lambda: self._made(batch_size)) if self._by_size else self._reopen
-            self._readers[key] = Reader(data, reopen=reopen, shuffle=self._shuffle, class_weight=self._class_weight)
+            self._readers[key] = self._new_reader(data, reopen=reopen, shuffle=self._shuffle)
         return self._readers[key]
 
     def in_order(self, batch_size: int) -> tuple[Any, Reader]:
         """The stream as the user gave it, and a new reader of it that shuffles nothing. It is for the checks."""
         data = self._made(batch_size) if self._by_size else self._data
         batched = data.batch(batch_size) if self.unbatched else data
-        return data, Reader(batched, reopen=self._reopen, shuffle=False, class_weight=self._class_weight)
+        return data, self._new_reader(batched, reopen=self._reopen, shuffle=False)
 
     def read_size(self, batch_size: int) -> int:
         """The rows in each batch of `in_order`."""
@@ -310,13 +342,20 @@ class StreamSource:
             usual = batches.size(alike[0]) == batch_size and not self.shapes_vary
             return len(alike) if not pad else window if usual else 1 << (len(alike) - 1).bit_length()
 
-        return batches.grouped(
+        runs = batches.grouped(
             itertools.islice(self.batches(batch_size), steps),
             window=window,
-            shape=lambda batch: tuple(array.shape for array in batches.leaves(batch)),
+            shape=lambda batch: tuple(tuple(array.shape) for array in batches.leaves(batch)),
             joined=batches.join,
             length=length,
         )
+        return one_ahead(runs)
+
+    def free_device(self) -> None:
+        """Only the batch in use is ever there."""
+
+    def close(self) -> None:
+        self._data, self._readers = None, {}
 
     def epoch_steps(self) -> int:
         """The batches in one of the user's epochs. A stream that does not say is counted, up to a limit."""
@@ -349,7 +388,7 @@ class StreamSource:
         if data is None or isinstance(data, Iterator):
             self.reader(batch_size).order_seed = seed
             return {"x": self.batches(batch_size), "shuffle": False}
-        return {"x": data, "shuffle": self._shuffle, "class_weight": self._class_weight}
+        return {"x": with_own_threads(data), "shuffle": self._shuffle, "class_weight": self._class_weight}
 
     def like(self, surveyed: "StreamSource") -> None:
         """Take over what a survey of the same workload found, without reading from this stream."""

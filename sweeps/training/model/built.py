@@ -5,7 +5,7 @@ import inspect
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -33,13 +33,14 @@ FIT_KEYS = {"x", "y", "sample_weight", "class_weight", "batch_size", "shuffle", 
 FIT_KEYS |= {"callbacks", "epochs", "initial_epoch", "steps_per_epoch"}
 # These arguments of `fit` do not change what a step does.
 IGNORED_FIT_KEYS = {"verbose", "validation_steps", "validation_batch_size", "validation_freq"}
-IGNORED_FIT_KEYS |= {"workers", "use_multiprocessing", "max_queue_size"}
+FETCHING_KEYS = {"workers", "use_multiprocessing", "max_queue_size"}
+IGNORED_FIT_KEYS |= FETCHING_KEYS
 # The rate callbacks of a workload function that does not give `epochs` are read for this many.
 USUAL_EPOCHS = 100
 OWN_LOOP_HINT = "Sweep it as an own loop: a generator that yields each step's loss (docs/own-model.md, Own loops)."
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Built:
     """A model whose variables all exist, its data, and where each weight's first values came from."""
 
@@ -52,6 +53,12 @@ class Built:
     epoch_steps: int = 0  # counted only for rate callbacks
     rate_callbacks: tuple[str, ...] = ()  # the names of those that were read as the optimizer's rate
     other_callbacks: tuple[str, ...] = ()  # and of those that are left out
+    checked: list[int] = field(default_factory=list)  # the rows of each step that checks ran, until they are reported
+
+    def close(self) -> None:
+        """Let go of the data, which may be a large part of the host's memory."""
+        self.source.close()
+        self.validation = None
 
 
 def build_workload(build: Build, *, seed: int, like: Built | None = None, with_optimizer: bool = True) -> Built:
@@ -106,7 +113,7 @@ def _prepared(
     with origins.recording(keras), users_code("Calling the model on its data"):
         create_weights(model, example)
         if with_optimizer:
-            _create_optimizer_state(model, example)
+            create_optimizer_state(model, example)
     if not model.trainable_weights:
         raise InputError("The model has no trainable weights. Unfreeze the layers that should learn.")
     if start:
@@ -174,7 +181,7 @@ def traced_flat(model: keras.Model, function: Callable[[Any], Any], spec: Any) -
     return flat if model.run_eagerly else traced(model, flat).get_concrete_function(*batches.leaves(spec))
 
 
-def _create_optimizer_state(model: keras.Model, example: Batch) -> None:
+def create_optimizer_state(model: keras.Model, example: Batch) -> None:
     if model.run_eagerly and KERAS_2:  # Its legacy optimizers have no `build`, so an update is traced and not run.
         pairs = [(tf.zeros_like(weight), weight) for weight in model.trainable_weights]
         tf.function(lambda: internals.inner_optimizer(model).apply_gradients(pairs)).get_concrete_function()
@@ -287,7 +294,7 @@ def source_of(
 ) -> ArraySource | StreamSource:
     """Without `reopen`, the arguments are those of a real call of `fit`."""
     x, y, weights = (arguments.get(key) for key in ("x", "y", "sample_weight"))
-    options = {
+    options: dict[str, Any] = {
         "batch_size": arguments.get("batch_size"),
         "shuffle": bool(arguments.get("shuffle", True)),
         "class_weight": arguments.get("class_weight"),
@@ -295,11 +302,12 @@ def source_of(
     if is_stream(x) or callable(x):
         if y is not None or weights is not None:
             raise InputError("A dataset holds its own targets. Return it alone, as `return model, dataset`.")
-        return StreamSource(x, model, reopen=reopen or (lambda: x), batched=not reopen, **options)  # type: ignore[arg-type]
+        options["fetching"] = {key: arguments[key] for key in FETCHING_KEYS & arguments.keys()}
+        return StreamSource(x, model, reopen=reopen or (lambda: x), batched=not reopen, **options)
     if x is None or isinstance(x, str | int | float):
         raise InputError(f"The data is {x!r}. Return what `fit` takes: `(x, y)`, a `tf.data.Dataset` or a `PyDataset`.")
     data = (x, y, weights) if weights is not None else (x, y) if y is not None else (x,)
-    source = ArraySource(data, **options)  # type: ignore[arg-type]
+    source = ArraySource(data, **options)
     if not options["batch_size"] and (steps := arguments.get("steps_per_epoch")):  # `fit` then derives the size
         source.own_batch_size = math.ceil((source.rows or 1) / steps)
     return source

@@ -17,6 +17,7 @@ from sweeps.errors import InputError
 from sweeps.tasks import ScaledWeight
 from sweeps.training import internals
 from sweeps.training.compat import KERAS_2, is_float, keras, optimizer_variables, path_of, raw
+from sweeps.training.model import snapshot
 from sweeps.training.model.origins import Origin, Origins, fingerprint
 
 
@@ -147,6 +148,12 @@ def plain_variables(model: keras.Model) -> list[Any]:
     return [v for v in held if isinstance(v, tf.Variable) and id(v) not in weights]
 
 
+def state_of(model: keras.Model) -> list[Any]:
+    """Every variable that training may change, but for the seeds of random layers."""
+    found = (*model.weights, *carried_states(model), *plain_variables(model), *optimizer_variables(model.optimizer))
+    return list({id(variable): variable for variable in found}.values())
+
+
 def redraw(model: keras.Model, initializers: dict[int, Any], seed: int) -> None:
     """Give a model whose `build` fixes its own seed the weights and dropout of another."""
     seeds = iter(np.random.default_rng(seed).integers(1, 2**31 - 1, len(initializers) + len(model.variables)))
@@ -160,8 +167,9 @@ def redraw(model: keras.Model, initializers: dict[int, Any], seed: int) -> None:
 
 
 class Restart:
-    """Puts a model and its optimizer back to the start of training, with new draws, in one compiled call.
+    """Puts a model and its optimizer back to the start of training, with new draws.
 
+    A `small` model takes one compiled call. Any other is filled from the host, one variable at a time.
     The `scaled` weights are multiplied by the variable `scale`. The `kept` variables hold settings, and are left alone.
     """
 
@@ -182,25 +190,20 @@ class Restart:
         self._mirrors = {index: mirrors(model, self._weights[index]) for index in {*initializers, *self._scaled}}
         self._states = seed_states(model)
         self._generator = None if KERAS_2 else keras.random.SeedGenerator(0)
-        variables = (
-            *self._weights,
-            *carried_states(model),
-            *plain_variables(model),
-            *optimizer_variables(model.optimizer),
-        )
-        reset = (v for v in variables if not any(raw(v) is one for one in kept))
-        self._saved = {id(variable): (variable, tf.identity(variable)) for variable in reset}
+        self.variables = [v for v in state_of(model) if not any(raw(v) is one for one in kept)]
+        self.small = snapshot.are_small(self.variables)
+        self._saved = dict(zip(map(id, self.variables), snapshot.values_of(self.variables), strict=True))
         self._own = [index for index, initializer in initializers.items() if KERAS_2 or not _is_seedable(initializer)]
 
-    def __call__(self, seed: int) -> list[tf.Tensor]:
-        """Returns the trainable weights' first values."""
-        first: list[tf.Tensor] = self.function(tf.constant(seed, tf.int64), *self.own_draws(seed))
-        return first
+    def __call__(self, seed: int) -> list[Any]:
+        """Returns the trainable weights' first values, which are on the host unless the model is small."""
+        assign_all = self.function if self.small else self._assign_all
+        return list(assign_all(tf.constant(seed, tf.int64), *self.own_draws(seed)))
 
     def restore(self) -> None:
         """Put back the very values that the model came with."""
-        for variable, value in self._saved.values():
-            variable.assign(value)
+        for variable in self.variables:
+            snapshot.put(variable, self._saved[id(variable)])
 
     def own_draws(self, seed: int) -> list[tf.Tensor]:
         """The draws of Keras 2's initializers and the user's own, which cannot be traced."""
@@ -213,19 +216,23 @@ class Restart:
         function = tf.function(self._assign_all, autograph=False)
         return function.get_concrete_function(tf.TensorSpec([], tf.int64), *own)
 
-    def _assign_all(self, seed: tf.Tensor, *drawn: tf.Tensor) -> list[tf.Tensor]:
+    def _assign_all(self, seed: tf.Tensor, *drawn: tf.Tensor) -> list[Any]:
         own = dict(zip(self._own, drawn, strict=True))
         for number, state in enumerate([self._generator.state, *self._states] if self._generator else []):
             state.assign(tf.cast(tf.stack([(seed * 1009 + number) % (2**31 - 2), 0]), state.dtype))
-        values = {key: saved for key, (_, saved) in self._saved.items()}
+        first, waiting = dict(self._saved), {id(variable): variable for variable in self.variables}
+        assign = (lambda variable, value: variable.assign(value)) if self.small else snapshot.put
         for index, slots in self._mirrors.items():
             weight = self._weights[index]
-            value = own.get(index, values[id(weight)])
+            value = own.get(index, first[id(weight)])
             if index in self._initializers and index not in own:
                 value = _seeded(self._initializers[index], self._generator)(weight.shape, dtype=weight.dtype)
             if index in self._scaled:
-                value = value * tf.cast(self._scale, value.dtype)
-            values |= {id(variable): value for variable in (weight, *slots)}
-        for key, (variable, _) in self._saved.items():
-            variable.assign(values[key])
-        return [values[id(weight)] for weight in self._trainable]
+                value = value * tf.cast(self._scale, weight.dtype)
+            for variable in (weight, *slots):
+                assign(variable, value)
+                waiting.pop(id(variable), None)
+            first[id(weight)] = value if self.small else snapshot.on_host(weight)
+        for key, variable in waiting.items():
+            assign(variable, first[key])
+        return [first[id(weight)] for weight in self._trainable]

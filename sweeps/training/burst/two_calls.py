@@ -1,0 +1,91 @@
+"""A small model's burst in two calls: restart, probe and the XLA loop's first steps; then the rest, and the checks.
+
+Each call into TensorFlow costs as much as twenty steps of such a model. The parts are the very functions that
+other bursts call one by one, and only the loop is compiled by XLA, so the numbers are the same.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stability import Settings, Trace
+from stability.space import Floats
+from sweeps.training.binders import Binders
+from sweeps.training.burst.loop import COLUMNS, Loop, plan_of
+from sweeps.training.burst.observer import Observer
+from sweeps.training.data import batches
+from sweeps.training.data.batches import Run
+from sweeps.training.model.initial import Restart
+
+
+class TwoCalls:
+    """The two graphs, which are traced once for all bursts."""
+
+    def __init__(self, restart: Restart, binders: Binders, loop: Loop, observer: Observer) -> None:
+        self.restart, self.binders, self.loop, self.observer = restart, binders, loop, observer
+        self._functions: dict[Any, tuple[Any, Any]] = {}
+
+    def functions(self, loop: Any, count: int, settings: Sequence[tf.Tensor]) -> tuple[Any, Any]:
+        """Each takes the loop's `count` inputs. Then the first takes `settings`, and the second the first weights."""
+        if loop not in self._functions:
+
+            def opening(*given: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                seed, values, *draws = given[count:]
+                for variable, value in zip(self.binders.variables, tf.unstack(values), strict=True):
+                    variable.assign(tf.cast(value, variable.dtype))
+                first = self.restart.function(seed, *draws)
+                start = self.observer.in_graph()
+                return *loop(*given[:count]), start, *first
+
+            def closing(*given: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                record, stop = loop(*given[:count])
+                finite, *moves = self.observer.examine_in_graph(given[count:])
+                healthy = tf.logical_and(tf.reduce_all(finite), tf.reduce_all(tf.math.is_finite(record)))
+                return record, stop, tf.cond(healthy, self.observer.in_graph, lambda: tf.zeros([0, 0])), finite, *moves
+
+            data = [tf.TensorSpec(one.shape, one.dtype) for one in loop.inputs[:count]]
+            self._functions[loop] = (
+                _traced(opening, [*data, *map(tf.TensorSpec.from_tensor, settings)]),
+                _traced(closing, [*data, *map(tf.TensorSpec.from_tensor, self.restart.function.outputs)]),
+            )
+        return self._functions[loop]
+
+
+def _traced(function: Any, specs: Sequence[tf.TensorSpec]) -> Any:
+    unnamed = (tf.TensorSpec(spec.shape, spec.dtype) for spec in specs)
+    return tf.function(function, autograph=False).get_concrete_function(*unnamed)
+
+
+class SmallBurst:
+    """A burst under way, whose steps are all in `run`."""
+
+    def __init__(self, calls: TwoCalls, run: Run, *, settings: Settings, seed: int, steps: int) -> None:
+        self._observer, self._clip = calls.observer, settings.clip
+        self._rows, self._sizes, _, self._compiled = plan = plan_of(run, "xla")
+        self._chunk = batches.leaves(run.chunk)
+        values = np.array(calls.binders.values(settings, steps), np.float64)
+        self._settings = tf.constant(np.int64(seed)), tf.constant(values), *calls.restart.own_draws(seed)
+        loop = calls.loop.function(run, mode="xla", clipped=settings.clip is not None)
+        self._opening, self._closing = calls.functions(loop, len(plan) + len(self._chunk), self._settings)
+        self.record: Floats = np.empty((0, COLUMNS))
+        self._begun: list[tf.Tensor] = []
+        self._ended: list[tf.Tensor] = []
+
+    def train_to(self, step: int) -> None:
+        done = len(self.record)
+        data = self._rows, self._sizes, tf.constant(np.array([done, step], np.int32)), self._compiled, *self._chunk
+        if self._begun:
+            rows, stop, *self._ended = self._closing(*data, *self._begun[1:])
+        else:
+            rows, stop, *self._begun = self._opening(*data, *self._settings)
+        self.record = np.concatenate([self.record, rows.numpy()[done : stop.numpy()]])
+
+    def trace(self) -> Trace:
+        if not self._ended:
+            self.train_to(len(self.record))
+        observer, (end, *examined) = self._observer, (value.numpy() for value in self._ended)
+        healthy = len(end) and np.isfinite(self.record).all()
+        start, end = observer.averaged(self._begun[0].numpy()), observer.averaged(end) if healthy else None
+        return observer.trace_of(self.record, examined=examined, start=start, end=end, clip=self._clip)
