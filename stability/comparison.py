@@ -71,7 +71,19 @@ class Comparison(Stored):
     @property
     def first_round(self) -> "Comparison":
         """The runs on the first seed, which every settings had."""
-        return replace(self, runs=tuple(run for run in self.runs if run.seed == self.runs[0].seed))
+        return self.on_first(1)
+
+    def on_first(self, seeds: int) -> "Comparison":
+        kept = list(dict.fromkeys(run.seed for run in self.runs))[:seeds]
+        return replace(self, runs=tuple(run for run in self.runs if run.seed in kept))
+
+    def undecided(self, finalists: Sequence[Settings]) -> list[Settings]:
+        """Those worth another seed: the holder, which comes first, and the rivals that still lead it.
+
+        There are none once each such rival is shown to be better.
+        """
+        leading = [rival for rival in finalists[1:] if self.advantage(rival, finalists[0])]
+        return [] if all(self.shows_better(rival, finalists[0]) for rival in leading) else [finalists[0], *leading]
 
     def outlook(self, settings: Settings) -> float:
         return float(np.mean([run.outlook for run in self.of(settings)] or [math.inf]))

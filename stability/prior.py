@@ -16,6 +16,8 @@ SLOPE_SD = 0.7
 ORDER_DECAY = 1.5
 # "Off" has terms of its own, as large as those of this order in the clip: even a high threshold can stop a blow-up.
 OFF_ORDER = 1.0
+# The edge climbs steeply with a small batch size and levels off at a large one, so those terms are this much larger.
+BATCH_BEND = 2.0
 
 # The parts of a shape that only the prior reads, as logs of sizes: all smooth terms, each setting's share of that,
 # the share of interactions, and that of "off".
@@ -88,6 +90,7 @@ class Prior:
         log_size = shapes[:, [ROUGHNESS]] + curvatures @ (involved / count[:, None]).T
         log_size += shapes[:, [INTERACTION]] * (count - 1) + shapes[:, [OFF]] * terms[:, -1]
         smooth = np.exp(log_size) / np.linalg.norm(orders, axis=1) ** ORDER_DECAY
+        smooth[:, involved[:, 0] & (count == 1)] *= BATCH_BEND
         fixed = np.array([LEVEL_SD, *[SLOPE_SD] * len(self.basis.spans)])
         return np.hstack([np.broadcast_to(fixed, (len(shapes), len(fixed))), smooth])
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import qmc
 
 from stability.boundary import DEFAULT_RISK
 from stability.edge import Posterior
@@ -44,6 +43,8 @@ class SobolPoints:
     """The points of one scrambled Sobol sequence in the unit cube of the settings, by index."""
 
     def __init__(self, seed: int, settings: int = len(SETTINGS)) -> None:
+        from scipy.stats import qmc  # It takes half a second to import, which workers should not wait for.
+
         self._engine = qmc.Sobol(settings, rng=seed)
         self._points = self._engine.random(64)
 

@@ -11,16 +11,27 @@ from typing import TYPE_CHECKING, Any
 from sweeps.errors import IncurableError, InputError, SweepError
 
 if TYPE_CHECKING:
-    from sweeps.api import apply, compare, load, resume, run
+    from sweeps.api import apply, compare, estimate, load, resume, run
     from sweeps.report.result import Result
     from sweeps.watching.callback import Watch as Watch
 
 # `Watch` is left out, since `from sweeps import *` would then import Keras.
-__all__ = ["IncurableError", "InputError", "Result", "SweepError", "apply", "compare", "load", "resume", "run"]
+__all__ = [
+    "IncurableError",
+    "InputError",
+    "Result",
+    "SweepError",
+    "apply",
+    "compare",
+    "estimate",
+    "load",
+    "resume",
+    "run",
+]
 
 # These are imported on first use, so that the command is ready for Ctrl-C before NumPy and SciPy load.
 _MODULES = {
-    **dict.fromkeys(("apply", "compare", "load", "resume", "run"), "sweeps.api"),
+    **dict.fromkeys(("apply", "compare", "estimate", "load", "resume", "run"), "sweeps.api"),
     "Result": "sweeps.report.result",
     "Watch": "sweeps.watching.callback",
 }

@@ -20,20 +20,27 @@ from sweeps.tasks import CLIP_ATTRIBUTES
 from sweeps.training import which_keras
 
 if TYPE_CHECKING:
-    from sweeps.engine.driver import OpenPool
+    from sweeps.answer.cost import Estimate
+    from sweeps.engine.driver import OnAnswer, OpenPool
     from sweeps.project.job import Target
 
 _log = logging.getLogger(__name__)
 
 
 def run(
-    target: "Target", *, out: Location | None = None, address: str | None = None, progress: bool = True, **config: Any
+    target: "Target",
+    *,
+    out: Location | None = None,
+    address: str | None = None,
+    progress: bool = True,
+    on_answer: "OnAnswer" = lambda _: None,
+    **config: Any,
 ) -> Result:
     """Sweep a script, a function, `"file.py:function"`, a config file or an example's name.
 
     The keywords are the config's keys. `address` names a running Ray cluster to join. Raises InputError for bad
     input, IncurableError for a fault that no setting cures, and SweepError if the run fails. Warnings, such as
-    MLflow being down, go to the logger `sweeps`.
+    MLflow being down, go to the logger `sweeps`. `on_answer` is called with the result before it is published.
     """
     refuse_during_import("`sweeps.run`")
     from sweeps.engine import driver
@@ -42,7 +49,19 @@ def run(
 
     job = load_job(target, config)
     with progress_bar(shown=progress) as watcher:
-        return driver.start(job, out=out, watcher=watcher, open_pool=_pool_at(address))
+        return driver.start(job, out=out, watcher=watcher, open_pool=_pool_at(address), on_answer=on_answer)
+
+
+def estimate(target: "Target", *, address: str | None = None, progress: bool = True, **config: Any) -> "Estimate":
+    """The `steps` and `seconds` that `run` would take with these arguments. It times a few runs, and saves nothing."""
+    refuse_during_import("`sweeps.estimate`")
+    from sweeps.engine import estimating
+    from sweeps.project.job import load_job
+    from sweeps.report.progress_bar import progress_bar
+
+    job = load_job(target, config)
+    with progress_bar(shown=progress) as watcher:
+        return estimating.estimate(job, watcher=watcher, open_pool=_pool_at(address))
 
 
 def resume(
@@ -54,6 +73,7 @@ def resume(
     drift_runs: int | None = None,
     address: str | None = None,
     progress: bool = True,
+    on_answer: "OnAnswer" = lambda _: None,
 ) -> Result:
     """Carry a sweep on, by its folder, MLflow run id or job id. `bursts` and `drift_runs` are new totals."""
     refuse_during_import("`sweeps.resume`")
@@ -70,7 +90,7 @@ def resume(
         "drift_runs": drift_runs,
     }
     with progress_bar(shown=progress) as watcher:
-        return driver.resume(folder, changes=changes, watcher=watcher, open_pool=_pool_at(address))
+        return driver.resume(folder, changes=changes, watcher=watcher, open_pool=_pool_at(address), on_answer=on_answer)
 
 
 def load(sweep: Location | None = None) -> Result:
@@ -167,8 +187,8 @@ def apply(
 
 def _pool_at(address: str | None) -> "OpenPool":
     """As for Ray itself, RAY_ADDRESS names a cluster. A dashboard's address there is meant for `submit`."""
-    from sweeps.cluster import RayPool
+    from sweeps.cluster import RayPool, pool_here
 
     if address is None and not os.environ.get("RAY_ADDRESS", "").startswith("http"):
         address = os.environ.get("RAY_ADDRESS")
-    return functools.partial(RayPool, address=None if address == "local" else address)
+    return functools.partial(RayPool, address=address) if address and address != "local" else pool_here

@@ -99,6 +99,7 @@ class Profile(Stored):
     takes_warmup: bool = False
     own_warmup: int = 0  # the steps that the user's schedule or optimizer takes to reach its peak
     assigns_rate: bool = False  # a callback does, which Keras refuses once the rate is a schedule
+    step_seconds: float = field(default=0.0, compare=False)  # at the user's batch size; 0 where it was not timed
 
     def refuse_unknown(self, name: str) -> None:
         """Raise if a setting is an argument that the optimizer does not have."""
@@ -109,6 +110,9 @@ class Profile(Stored):
         known = ", ".join(OPTIMIZER + one for one in self.arguments)
         choices = f"It has {known}." if known else f"Give it a parameter `{argument}` with your value as its default."
         raise InputError(f"{name}: {owner} has no numeric argument `{argument}` that can be swept. {choices}")
+
+    def rows_per_step(self, settings: Settings) -> int:
+        return min(settings.batch_size, self.rows or settings.batch_size)
 
     def within(self, space: Space) -> Settings:
         """The user's own settings, with those that the config pinned."""
@@ -224,6 +228,7 @@ class Tick:
     done: int = 0
     total: int | None = None
     diverged: int = 0
+    seconds_left: float | None = None  # of the whole sweep
 
 
 Watcher = Callable[[Tick], None]

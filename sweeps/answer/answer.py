@@ -26,7 +26,7 @@ from sweeps.tasks import LABEL_RULE, Phase, Profile
 from sweeps.values import read_named
 
 # Each format only adds fields with defaults, but a reader that ignored them would call more settings safe.
-FORMAT = 3
+FORMAT = 4
 NO_OWN_RATE = "The workload states no learning rate above 0, so there is none to judge. Give one with --learning-rate."
 
 
@@ -48,6 +48,9 @@ class Answer(Stored):
     comparisons: tuple[Comparison, ...] = ()
     compared_runs: tuple[Confirmation, ...] = ()  # how the runs of those comparisons ended
     long_run_errors: int = 0
+    # All that the sweep trained, with a short batch counted as whole. None where it was not recorded.
+    steps_trained: int | None = None
+    examples_trained: int | None = None
     rule: int = field(default=LABEL_RULE, metadata={IF_ABSENT: 1})
 
     def __post_init__(self) -> None:

@@ -162,7 +162,15 @@ def _listed(items: Sequence[str]) -> str:
 def _swept(result: Answer) -> str:
     outcomes = result.outcomes | {Outcome.ERROR: result.outcomes[Outcome.ERROR] - result.long_run_errors}
     counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if count)
-    return f"{result.bursts} bursts of {result.steps:,} steps: {counts}. {result.failure_pattern}".strip()
+    trained = result.steps_trained and (
+        f"In all it trained {result.steps_trained:,} steps on {result.examples_trained:,} examples."
+    )
+    return " ".join(
+        filter(
+            None,
+            (f"{result.bursts} bursts of {result.steps:,} steps: {counts}.", result.failure_pattern, trained or ""),
+        )
+    )
 
 
 def _edge(result: Answer) -> str:

@@ -64,12 +64,19 @@ def print_sections(sections: Iterable[Section]) -> None:
         typer.echo(text)
 
 
-def print_summary(result: Result, *, problems: Iterable[str] = ()) -> None:
+def print_answer(result: Result) -> None:
     """The map, then the answer, which so stays on the screen."""
     lines = terminal.terminal_map(result, result.recommend(), width=_width() - TITLE_WIDTH, paint=_painted)
     if lines:
         typer.echo("Map".ljust(TITLE_WIDTH) + f"\n{' ' * TITLE_WIDTH}".join(lines) + "\n")
-    print_sections([*summary(result), *(Section("Warning", problem) for problem in problems)])
+    print_sections(summary(result))
+
+
+def print_summary(result: Result, *, problems: Iterable[str] = (), answered: bool = False) -> None:
+    """The answer unless it was printed already, and what is known only once the sweep is published."""
+    if not answered:
+        print_answer(result)
+    print_sections(Section("Warning", problem) for problem in problems)
     # A path stays on one line, to be copied.
     folder = result.folder.relative_to(Path.cwd()) if result.folder.is_relative_to(Path.cwd()) else result.folder
     typer.echo(f"{'Saved'.ljust(TITLE_WIDTH)}{folder}")
@@ -95,7 +102,7 @@ def recommendation_json(result: Result, recommendation: Recommendation | None, *
     return recommendation_values(result, recommendation, **question) | {"folder": str(result.folder)}
 
 
-def finish_sweep(result: Result, *, as_json: bool, problems: Iterable[str] = ()) -> NoReturn:
+def finish_sweep(result: Result, *, as_json: bool, problems: Iterable[str] = (), answered: bool = False) -> NoReturn:
     """Print a finished sweep, with any `problems` of this run, and exit with its status."""
     recommendation = result.recommend()
     print_crash(result)
@@ -105,12 +112,14 @@ def finish_sweep(result: Result, *, as_json: bool, problems: Iterable[str] = ())
             "edge_learning_rate": result.check().edge_learning_rate,
             "drift": asdict(result.drift) if result.drift else None,
             "outcomes": result.outcomes,
+            "steps_trained": result.steps_trained,
+            "examples_trained": result.examples_trained,
             "findings": asdict(result.diagnosis)["findings"],
             "notes": [*result.notes, *problems],
         }
         print_json(recommendation_json(result, recommendation) | more)
     else:
-        print_summary(result, problems=problems)
+        print_summary(result, problems=problems, answered=answered)
     troubled = result.boundary.diverged or result.boundary.ceilings
     raise typer.Exit(0 if recommendation or not troubled else 1)
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from sweeps import api
 from sweeps.cli import options
-from sweeps.cli.output import finish_sweep
+from sweeps.cli.output import finish_sweep, print_answer, print_json, print_sections
+from sweeps.report.result import Result
 
 app = typer.Typer()
 
@@ -30,13 +32,23 @@ DriftRuns = Annotated[
 IgnoreFindings = Annotated[
     bool, typer.Option("--ignore-findings", help="Sweep in spite of a fault that no setting cures.")
 ]
+Quick = Annotated[
+    bool,
+    typer.Option("--quick", help="Sweep only the rate, at your other settings, in under 4,000 steps. No long runs."),
+]
 Address = Annotated[
     str | None,
     typer.Option(metavar="HOST:PORT", help="Join this Ray cluster from one of its nodes. Default: RAY_ADDRESS."),
 ]
 
 
-@app.command(epilog=options.examples("stability sweep train.py -- --epochs 10", "stability sweep digits --bursts 256"))
+@app.command(
+    epilog=options.examples(
+        "stability sweep train.py -- --epochs 10",
+        "stability sweep train.py --quick",
+        "stability sweep digits --bursts 256 --estimate",
+    )
+)
 def sweep(
     target: options.Target,
     args: options.Args = None,
@@ -51,24 +63,33 @@ def sweep(
     address: Address = None,
     ignore_findings: IgnoreFindings = False,
     as_json: options.Json = False,
+    quick: Quick = False,
+    estimate: Annotated[
+        bool, typer.Option("--estimate", help="Say what the sweep would cost, and sweep nothing.")
+    ] = False,
 ) -> None:
     """Map where training diverges, and recommend safe settings."""
-    with _warnings() as problems:
-        result = api.run(
-            target,
-            args=args or None,
-            fit=fit,
-            out=out,
-            address=address,
-            bursts=bursts,
-            steps=steps,
-            workers=workers,
-            seed=seed,
-            time_budget_seconds=time_budget,
-            drift_runs=drift_runs,
-            ignore_findings=ignore_findings or None,
-        )
-    finish_sweep(result, as_json=as_json, problems=problems)
+    config: dict[str, Any] = {
+        "args": args or None,
+        "fit": fit,
+        "quick": quick or None,
+        "bursts": bursts,
+        "steps": steps,
+        "workers": workers,
+        "seed": seed,
+        "time_budget_seconds": time_budget,
+        "drift_runs": drift_runs,
+        "ignore_findings": ignore_findings or None,
+    }
+    if not estimate:
+        _run(partial(api.run, target, out=out, address=address, **config), as_json=as_json)
+    from sweeps.answer.cost import describe_estimate
+
+    found = api.estimate(target, address=address, **config)
+    if as_json:
+        print_json({name: value for name, value in vars(found).items() if name != "config"})
+    else:
+        print_sections(describe_estimate(found))
 
 
 @app.command(epilog=options.examples("stability resume", "stability resume --bursts 256"))
@@ -84,16 +105,22 @@ def resume(
     as_json: options.Json = False,
 ) -> None:
     """Carry on a sweep that was interrupted, extend a finished one, or upload what MLflow missed."""
+    changes = {"bursts": bursts, "workers": workers, "time_budget_seconds": time_budget, "drift_runs": drift_runs}
+    _run(partial(api.resume, sweep, address=address, **changes), as_json=as_json)  # type: ignore[arg-type]
+
+
+def _run(drive: Callable[..., Result], *, as_json: bool) -> NoReturn:
+    """People get the answer before it is published. A program's one object waits for the MLflow run."""
+    answered: list[Result] = []
+
+    def answer(result: Result) -> None:
+        if not as_json:
+            print_answer(result)
+            answered.append(result)
+
     with _warnings() as problems:
-        result = api.resume(
-            sweep,
-            bursts=bursts,
-            workers=workers,
-            time_budget_seconds=time_budget,
-            drift_runs=drift_runs,
-            address=address,
-        )
-    finish_sweep(result, as_json=as_json, problems=problems)
+        result = drive(on_answer=answer)
+    finish_sweep(result, as_json=as_json, problems=problems, answered=bool(answered))
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sweeps.cluster.leases import Leases, Message
+from sweeps.cluster.messages import Ready
 from sweeps.tasks import Reply, Task
 
 # A waiting call returns empty after this long, so that none outlives its caller by much.
@@ -22,6 +23,7 @@ class Broker:
     def __init__(self, timeout_seconds: float) -> None:
         self._leases = Leases(timeout_seconds)
         self._changed = asyncio.Condition()
+        self._has_worker = False
 
     async def tell(self, event: Callable[..., T], *arguments: Any) -> T:
         """Call a method of Leases."""
@@ -39,6 +41,9 @@ class Broker:
     async def exchange(self, worker: str, replies: list[Reply], most: int) -> list[Task]:
         """Take a worker's replies, and lease it up to `most` tasks."""
         await self.tell(Leases.answer, worker, replies)
+        if not self._has_worker:
+            self._has_worker = True
+            await self.tell(lambda leases: leases.outbox.append(Ready()))
         return await self._wait_for(lambda: self._leases.lease(worker, most))
 
     async def messages(self) -> list[Message]:

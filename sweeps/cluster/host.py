@@ -1,26 +1,21 @@
 """The host process: start or join Ray, keep the Tune trials alive, and relay between the driver and the broker."""
 
 import contextlib
-import os
 import queue
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NoReturn
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from sweeps.cluster import lookout, settings
+from sweeps.cluster import hosting, lookout, settings
 from sweeps.cluster.broker import Broker
 from sweeps.cluster.leases import Leases
 from sweeps.cluster.messages import Capacity, Cluster, Fatal, Launch, Printed
-from sweeps.system.credentials import scrub, scrub_output
-from sweeps.system.environment import collect_rarely
-from sweeps.system.processes import kill_session
+from sweeps.system.credentials import scrub
 from sweeps.tasks import Failure, Reply, Task
 
 # A cluster of the user's that refuses our token never says so, and Ray would try for minutes.
@@ -128,28 +123,16 @@ def _join(address: str, runtime_env: dict[str, Any], send: Callable[[object], No
 
 
 def _then_end(action: Callable[[], None], launch: Launch, channel: Connection) -> NoReturn:
-    """Whatever ends `action`, the driver's death above all, ends every process of ours."""
-    try:
-        action()
-    except (EOFError, BrokenPipeError, ConnectionResetError, SystemExit):
-        pass
-    except ray.exceptions.RuntimeEnvSetupError as error:
-        failure = Failure(message=f"Installing the requirements failed.\n{scrub(str(error))[-3000:]}", bad_input=True)
-        with _sending:
-            channel.send(Fatal(failure))
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        kill_session(os.getpid())
-        settings.remove_temp(Path(launch.temp))
-        os._exit(1)
+    def explained() -> None:
+        try:
+            action()
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            message = f"Installing the requirements failed.\n{scrub(str(error))[-3000:]}"
+            with _sending:
+                channel.send(Fatal(Failure(message=message, bad_input=True)))
+
+    hosting.then_end(explained, launch)
 
 
 if __name__ == "__main__":
-    collect_rarely()
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # workers may print any character
-    scrub_output()
-    driver = Connection(int(sys.argv[1]))
-    os.set_inheritable(driver.fileno(), False)
-    first = driver.recv()
-    _then_end(lambda: serve(driver, first), first, driver)
+    hosting.main(lambda driver, launch: _then_end(lambda: serve(driver, launch), launch, driver))

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from sweeps.cluster.messages import Capacity, Fatal, Notice, Place, Printed
+from sweeps.cluster.messages import Capacity, Fatal, Notice, Place, Printed, Ready
 from sweeps.cluster.patience import MIN_SECONDS, Patience
 from sweeps.system.processes import Activity
-from sweeps.tasks import Failure, Reply, Task
+from sweeps.tasks import Burst, Failure, Reply, Task
 from sweeps.workers.pool import run_name
 
 # A task that has taken this many workers down with it ends as an error.
@@ -22,8 +22,10 @@ MAX_HOLDERS = 2
 BUSY_SHARE = 0.05
 # A worker that only waits may be reading slowly, so it gets this many times the patience, and as much again per retry.
 IDLE_FACTOR = 3
+# Ray's own monitor ends a worker before the kernel would, and says so in these words.
+LOW_ON_MEMORY = "running low on memory"
 
-Message = Reply | Capacity | Notice | Printed | Fatal
+Message = Reply | Capacity | Notice | Printed | Ready | Fatal
 
 
 @dataclass(kw_only=True)
@@ -37,6 +39,7 @@ class _Worker:
     overdue: bool = False
     lease: list[Task] = field(default_factory=list)  # what it holds that no worker has answered
     running: Task | None = None  # the first of its lease, even after another worker has answered it
+    compiled: set[int | None] = field(default_factory=set)  # the batch sizes that it has been given under XLA
 
 
 class Leases:
@@ -102,13 +105,17 @@ class Leases:
                 self._put_back(task)
 
     def lease(self, worker: str, most: int) -> list[Task]:
-        """Up to `most` tasks, and no more than a fair share of those that wait."""
+        """Up to `most` tasks, and no more than a fair share of those that wait.
+
+        A batch size that only other workers have compiled comes last.
+        """
         state, working = self._workers.get(worker), self._working()
         if state is None or not any(state is other for other in working):
             return []
         nodes = {other.place.node for other in working if not other.overdue}
         most = min(most, math.ceil(len(self._waiting) / (2 * len(working))))
-        for task in self._waiting:
+        elsewhere = set().union(*(other.compiled for other in working)) - state.compiled - {None}
+        for task in sorted(self._waiting, key=lambda task: _compiled_size(task) in elsewhere):
             lost_on = self._lost_on.get(task, [])
             if state.place.node in lost_on and nodes - set(lost_on):
                 continue  # another node has not tried it yet
@@ -119,6 +126,7 @@ class Leases:
                 break  # it runs alone, so that it cannot take others down again
         for task in state.lease:
             self._waiting.remove(task)
+            state.compiled.add(_compiled_size(task))
         state.since, state.running = self._clock(), next(iter(state.lease), None)
         return list(state.lease)
 
@@ -230,9 +238,12 @@ class Leases:
             self.outbox.append(Notice(text))
 
 
+def _compiled_size(task: Task) -> int | None:
+    return task.settings.batch_size if isinstance(task, Burst) and task.mode == "xla" else None
+
+
 def _given_up(cause: str) -> Failure:
-    # Ray's own monitor ends a worker before the kernel would, and says so in these words.
-    if "running low on memory" in cause:
+    if LOW_ON_MEMORY in cause:
         return Failure(
             message=f"Its worker ran out of memory {MAX_ATTEMPTS} times.", traceback=cause, out_of_memory=True
         )

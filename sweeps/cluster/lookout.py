@@ -11,10 +11,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sweeps.cluster.leases import Leases
 from sweeps.cluster.output import read_lines
+from sweeps.cluster.patience import LOOK_SECONDS
 from sweeps.system import processes
 
-# Workers that have long been silent are looked at this often.
-LOOK_SECONDS = 5.0
 # A node that does not answer within this time is left to Ray, which gives a silent node up after about a minute.
 NODE_SECONDS = 15.0
 

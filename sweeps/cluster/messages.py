@@ -28,6 +28,7 @@ class Launch:
     working_directory: str | None = None
     requirements: tuple[str, ...] = ()
     sent_from: str | None = None  # the driver's folder of which each node has a copy
+    gpus: tuple[str, ...] = ()  # the card of a worker without Ray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,11 @@ class Capacity:
     """How many workers the sweep has."""
 
     workers: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The first worker has loaded the workload."""
 
 
 @dataclass(frozen=True)

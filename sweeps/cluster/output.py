@@ -26,16 +26,21 @@ def read_lines(file: str, start: int, unfinished_too: bool = False) -> bytes:
     return chunk[: chunk.rfind(b"\n") + 1 or chunk.rfind(b" ") + 1 or None]
 
 
+def print_to(file: Path) -> None:
+    """Take over this process's standard output and error, those of native code included."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("ab") as stream:
+        for number in (1, 2):
+            os.dup2(stream.fileno(), number)
+
+
 class Output:
-    """Takes over this process's standard output and error, those of native code included."""
+    """Hands in all that this process prints."""
 
     def __init__(self, file: Path, send: Callable[[bytes], object]) -> None:
         self._file, self._send = file, send
         self._sent, self._sending = 0, threading.Lock()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("ab") as stream:
-            for number in (1, 2):
-                os.dup2(stream.fileno(), number)
+        print_to(file)
 
     def keep_sending(self) -> None:
         def loop() -> None:

@@ -8,13 +8,14 @@ import socket
 import subprocess
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Self
 
 from sweeps.cluster import settings
-from sweeps.cluster.messages import Capacity, Cluster, Fatal, Launch, Notice
+from sweeps.cluster.messages import Capacity, Cluster, Fatal, Launch, Notice, Ready
 from sweeps.errors import InputError, SweepError
 from sweeps.folder import SweepFolder
 from sweeps.project import bundle
@@ -33,21 +34,18 @@ GOODBYE_SECONDS = 2.0
 _log = logging.getLogger(__name__)
 
 
-class RayPool:
-    """Long-lived Ray Tune trials, which end with this pool or with the driver.
+class HostedPool(ABC):
+    """Workers under a host process, which end with this pool or with the driver."""
 
-    They run on a private local Ray, unless `address` names a cluster to join or `cluster` says otherwise.
-    """
+    HOST: str  # the module that the host runs
+    NAME: str  # of the host, for people
 
-    def __init__(
-        self, job: Job, folder: SweepFolder, *, address: str | None = None, cluster: Cluster | None = None
-    ) -> None:
+    def __init__(self, job: Job, folder: SweepFolder) -> None:
         self._job = job
         self._folder, self._log = folder, folder.log
-        self._cluster = cluster or (Cluster.JOINED if address else Cluster.PRIVATE)
-        self._address = address or ("auto" if self._cluster is Cluster.RAY_JOB else "local")
         self._workers: int | None = None
         self._early: list[Reply] = []
+        self.ready = False  # whether Ray has a worker that waits for tasks
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -57,7 +55,7 @@ class RayPool:
             self._channel = stack.enter_context(Connection(ours.detach()))
             with self._log.open("ab") as log, theirs:
                 self._host = subprocess.Popen(
-                    [sys.executable, "-m", "sweeps.cluster.host", str(theirs.fileno())],
+                    [sys.executable, "-m", self.HOST, str(theirs.fileno())],
                     env=self._environment(temp),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -88,6 +86,62 @@ class RayPool:
         while self._channel.poll():
             replies += self._read(0)
         return replies
+
+    @abstractmethod
+    def _launch(self, temp: Path, stack: contextlib.ExitStack) -> Launch: ...
+
+    @abstractmethod
+    def _environment(self, temp: Path) -> dict[str, str]: ...
+
+    def _end_host(self) -> None:
+        kill_session(self._host.pid)
+        self._host.wait()
+
+    def _send(self, message: object) -> None:
+        try:
+            self._channel.send(message)
+        except OSError:
+            while True:  # its last words may say why, and the end of them raises
+                self._read(1.0)
+
+    def _read(self, timeout_seconds: float) -> list[Reply]:
+        try:
+            message = self._channel.recv() if self._channel.poll(timeout_seconds) else []
+        except (EOFError, OSError):
+            raise SweepError(f"{self.NAME} stopped unexpectedly. {self._tail()}") from None
+        if isinstance(message, Capacity):
+            self._workers = message.workers
+        elif isinstance(message, Ready):
+            self.ready = True
+        elif isinstance(message, Notice):
+            _log.warning(message.text)
+        elif isinstance(message, Fatal):
+            if (failure := message.failure).bad_input:
+                raise InputError(failure.message)
+            raise SweepError(f"The workers cannot start. {failure.message}\n{failure.traceback or self._tail()}")
+        else:
+            return list(message)
+        return []
+
+    def _tail(self) -> str:
+        tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:])
+        return f"The end of {self._log}:\n{scrub(tail)}"
+
+
+class RayPool(HostedPool):
+    """Long-lived Ray Tune trials.
+
+    They run on a private local Ray, unless `address` names a cluster to join or `cluster` says otherwise.
+    """
+
+    HOST, NAME = "sweeps.cluster.host", "Ray"
+
+    def __init__(
+        self, job: Job, folder: SweepFolder, *, address: str | None = None, cluster: Cluster | None = None
+    ) -> None:
+        super().__init__(job, folder)
+        self._cluster = cluster or (Cluster.JOINED if address else Cluster.PRIVATE)
+        self._address = address or ("auto" if self._cluster is Cluster.RAY_JOB else "local")
 
     def _launch(self, temp: Path, stack: contextlib.ExitStack) -> Launch:
         working_directory = sent_from = None
@@ -131,36 +185,7 @@ class RayPool:
                 ):
                     time.sleep(0.05)
         finally:
-            kill_session(self._host.pid)
-            self._host.wait()
-
-    def _send(self, message: object) -> None:
-        try:
-            self._channel.send(message)
-        except OSError:
-            while True:  # its last words may say why, and the end of them raises
-                self._read(1.0)
-
-    def _read(self, timeout_seconds: float) -> list[Reply]:
-        try:
-            message = self._channel.recv() if self._channel.poll(timeout_seconds) else []
-        except (EOFError, OSError):
-            raise SweepError(f"Ray stopped unexpectedly. {self._tail()}") from None
-        if isinstance(message, Capacity):
-            self._workers = message.workers
-        elif isinstance(message, Notice):
-            _log.warning(message.text)
-        elif isinstance(message, Fatal):
-            if (failure := message.failure).bad_input:
-                raise InputError(failure.message)
-            raise SweepError(f"The workers cannot start. {failure.message}\n{failure.traceback or self._tail()}")
-        else:
-            return list(message)
-        return []
-
-    def _tail(self) -> str:
-        tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:])
-        return f"The end of {self._log}:\n{scrub(tail)}"
+            super()._end_host()
 
 
 def _refuse_unreachable(address: str) -> None:

@@ -23,7 +23,7 @@ def batch_sizes(config: Config, own: int, avoid: Collection[int] = ()) -> Axis:
         next(size for size in itertools.count(start) if size not in avoid)
         for start in (*map(int, BATCH_SIZE.usual), own)
     )
-    return config.space.batch_size or Axis.of(*usual)
+    return config.space.batch_size or (Axis.of(own) if config.quick else Axis.of(*usual))
 
 
 def scale_range(config: Config) -> Axis:
@@ -62,11 +62,19 @@ def notes(space: Space, profile: Profile) -> list[str]:
     return found
 
 
+def own_slice(config: Config, profile: Profile) -> Settings:
+    """The user's own settings, as far as the config allows."""
+    own = profile.own
+    return _space(config, profile, (), Axis.of(own.learning_rate), Axis.of(own.clip)).nearest(own)
+
+
 def bracket_slice(config: Config, profile: Profile, avoid: Collection[int], *, below: float = math.inf) -> Settings:
     """Where bracketing starts: the user's own settings, unclipped, as far as the config allows.
 
     If batch sizes from `below` up run out of memory, it takes the smallest, to waste no more bursts on that.
     """
+    if config.quick:
+        return own_slice(config, profile)
     own = replace(profile.own, clip=None)
     space = _space(config, profile, avoid, Axis.of(own.learning_rate), Axis.of(None))
     usable = [size for size in space.batch_size.points if size not in avoid] or space.batch_size.points
@@ -82,6 +90,9 @@ def swept_space(
     clip_size: float | None,
 ) -> Space:
     """The space to search. `clip_size` is the usual size of what clipping acts on, in a burst that learned."""
+    if config.quick:
+        rates = [observation.settings.learning_rate for observation in bracketed]
+        return _space(config, profile, avoid, Axis.between(min(rates), max(rates)), Axis.of(profile.own.clip))
     middle = float(f"{clip_size:.1g}") if clip_size and 0 < clip_size < math.inf else 1.0
     ends = [
         float(f"{middle / CLIP_REACH:.1g}"),
@@ -92,7 +103,7 @@ def swept_space(
 
 
 def _space(config: Config, profile: Profile, avoid: Collection[int], rates: Axis, clips: Axis) -> Space:
-    ends = (*INIT_SCALE.usual, profile.own.init_scale)
+    ends = (*(() if config.quick else INIT_SCALE.usual), profile.own.init_scale)
     scales = Axis.between(min(ends), max(ends))
     defaults = (rates, batch_sizes(config, profile.own.batch_size, avoid), scales, clips)
     axes: dict[str, Any] = dict(zip(SETTING_NAMES, defaults, strict=True))

@@ -3,8 +3,8 @@
 import difflib
 import re
 import shlex
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     PlainValidator,
     ValidationError,
+    model_validator,
 )
 
 from stability.comparison import MIN_SEEDS
@@ -33,6 +34,9 @@ MAX_WORKERS = 1_024
 MAX_SEED = 2**31 - 1
 # Under this many steps a burst has no end to compare with its start.
 MIN_STEPS = 5
+# A quick sweep has this many bursts, and its opening checks train for at most this many steps at rate 0. With the usual
+# steps that makes under 4,000.
+QUICK_BURSTS, QUICK_CHECK_STEPS = 18, 150
 
 
 def _whole(low: int, high: int) -> BeforeValidator:
@@ -103,6 +107,7 @@ class Config(Section):
     init_weights: Texts | None = None
     constant_loss: Annotated[float | None, BeforeValidator(values.number)] = None
 
+    quick: bool = False
     bursts: Annotated[int, _whole(1, MAX_BURSTS)] = 128
     steps: Annotated[int, _whole(MIN_STEPS, MAX_STEPS)] = 200
     seed: Annotated[int, _whole(0, MAX_SEED)] = 0
@@ -123,6 +128,18 @@ class Config(Section):
     time_budget_seconds: Positive | None = None
     requirements: Annotated[Texts, AfterValidator(without_login)] = ()
     mlflow: MlflowConfig = MlflowConfig()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _quick_is_the_rate_alone(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        if not (config := validate(given)).quick:
+            return config
+        usual = {
+            name: v for name, v in (("bursts", QUICK_BURSTS), ("workers", 1)) if name not in config.model_fields_set
+        }
+        kept = {name: axis for name, axis in config.space.axes.items() if axis.pinned or name == "learning_rate"}
+        fixed = {"confirm_seeds": 0, "remedies": False, "space": SpaceConfig.model_validate(kept)}
+        return config.model_copy(update=usual | fixed)
 
     def as_typed(self) -> dict[str, Any]:
         """Plain JSON values that read back as this config."""

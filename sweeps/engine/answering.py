@@ -10,10 +10,15 @@ from sweeps.answer import failures
 from sweeps.config import Config, ranges
 from sweeps.engine import drift, long_runs, memory
 from sweeps.engine.runs import Runs
-from sweeps.folder import Ledger
+from sweeps.folder import Facts, Ledger
 from sweeps.folder.table import write_table
 from sweeps.report.result import Result
-from sweeps.tasks import Phase, Profile
+from sweeps.tasks import Phase, Profile, Trained
+
+QUICK_NOTE = (
+    "This quick sweep varied only the rate, and made no long run. Sweep without --quick for the other settings, "
+    "or confirm its advice with `stability recommend --confirm`."
+)
 
 
 def fit(config: Config, runs: Runs, ledger: Ledger, space: Space, profile: Profile, diagnosis: Diagnosis) -> Result:
@@ -41,9 +46,19 @@ def conclude(config: Config, runs: Runs, ledger: Ledger, result: Result, time_no
         *result.profile.notes,
         *ranges.notes(result.boundary.space, result.profile),
         *failures.warnings(runs.settled(*Phase), result),
+        *[QUICK_NOTE] * config.quick,
         *time_notes,
     )
+    trained = _trained(runs, ledger.facts, result.profile)
+    result = replace(result, steps_trained=trained.steps, examples_trained=trained.examples)
     result = drift.with_drift(config, ledger.facts, replace(result, notes=notes))
     write_table(ledger.folder, ledger.settled_records())
     result.save()
     return result
+
+
+def _trained(runs: Runs, facts: Facts, profile: Profile) -> Trained:
+    records = (*runs.records.values(), *(run.record for run in facts.comparisons), *facts.warmup_bursts)
+    lengths = [(record.steps_run, record.burst.settings) for record in records]
+    lengths += [(run.steps if run.steps_run is None else run.steps_run, run.settings) for run in facts.drift_runs]
+    return sum((Trained(steps, steps * profile.rows_per_step(settings)) for steps, settings in lengths), facts.checked)

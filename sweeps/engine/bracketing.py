@@ -1,8 +1,12 @@
-"""The start of the search: bracket the edge in one slice, and from that fix the ranges that the config left open."""
+"""The start of the search: bracket the edge in one slice, and from that fix the ranges that the config left open.
+
+A quick sweep spends all its bursts here.
+"""
 
 from dataclasses import replace
+from functools import partial
 
-from stability import Outcome, Settings, Space
+from stability import Outcome, Settings, Space, rate_search
 from stability.bracket import budget, next_rates
 from stability.diagnosis import Diagnosis
 from sweeps.config import Config, ranges
@@ -16,8 +20,9 @@ def bracket(config: Config, runs: Runs, profile: Profile, diagnosis: Diagnosis) 
     while True:
         start, records = _slice(config, runs, profile, diagnosis)
         tried = [record.observation for record in records]
-        rates = next_rates(tried, start=start.learning_rate, allowed=config.space.learning_rate)
-        if not (rates := rates[: max(budget(config.bursts) - len(runs.of(Phase.BRACKET)), 0)]):
+        left = (config.bursts if config.quick else budget(config.bursts)) - len(runs.of(Phase.BRACKET))
+        ask = partial(rate_search.next_rates, count=runs.workers, left=left) if config.quick else next_rates
+        if left <= 0 or not (rates := ask(tried, start=start.learning_rate, allowed=config.space.learning_rate)[:left]):
             return
         settings = [replace(start, learning_rate=rate) for rate in rates]
         runs.wait_for(runs.launch(Phase.BRACKET, settings, steps=config.steps, mode=profile.mode), stage=Phase.BRACKET)

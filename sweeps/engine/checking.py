@@ -8,13 +8,13 @@ from sweeps.engine.runs import POLL_SECONDS
 from sweeps.errors import IncurableError
 from sweeps.folder import Ledger
 from sweeps.tasks import Diagnose, Inspect, Profile, Reply, Task, Tick, raise_failure
-from sweeps.workers.pool import Pool
+from sweeps.workers.pool import Pool, TrackedPool
 
 
-def check(config: Config, ledger: Ledger, pool: Pool, clock: Clock) -> tuple[Profile, Diagnosis]:
+def check(config: Config, ledger: Ledger, pool: TrackedPool, clock: Clock) -> tuple[Profile, Diagnosis]:
     while (facts := ledger.facts).profile is None or facts.diagnosis is None:
         diagnosed, inspected = _ask(
-            pool, clock, Diagnose(seconds=clock.diagnose_seconds), Inspect(workers=pool.workers)
+            pool, clock, Diagnose(seconds=clock.diagnose_seconds), Inspect(workers=pool.working)
         )
         if (diagnosis := diagnosed.diagnosis) and not diagnosis.curable and not config.ignore_findings:
             ledger.note(diagnosis=diagnosis)
@@ -24,7 +24,7 @@ def check(config: Config, ledger: Ledger, pool: Pool, clock: Clock) -> tuple[Pro
         raise_failure(diagnosed)
         if inspected.profile:
             ranges.refuse_inert(config, inspected.profile)
-        ledger.note(profile=inspected.profile, diagnosis=diagnosis)
+        ledger.note(profile=inspected.profile, diagnosis=diagnosis, checked=diagnosed.checked + inspected.checked)
     return facts.profile, facts.diagnosis
 
 

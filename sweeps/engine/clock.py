@@ -1,8 +1,11 @@
 """A sweep's time budget, and the display of its progress."""
 
+import logging
 import math
 import time
+from dataclasses import replace
 
+from sweeps.answer.cost import LONG_SECONDS, cheaper_ways, duration
 from sweeps.config import Config
 from sweeps.errors import SweepError
 from sweeps.tasks import CONFIRM_FACTOR, Phase, Tick, Watcher
@@ -13,6 +16,8 @@ CONFIRM_MARGIN, MAX_CONFIRM_SHARE = 1.5, 0.4
 MAX_DIAGNOSE_SHARE = 0.2
 # This share is kept for the last fit, and for what the bursts' own times do not show.
 FIT_SHARE = 0.1
+
+_log = logging.getLogger(__name__)
 
 
 class OutOfTime(Exception):
@@ -26,14 +31,27 @@ class Clock:
         self._budget = config.time_budget_seconds or math.inf
         self._deadline = time.monotonic() + self._budget
         self._ended_in = ""
+        self._cheaper = cheaper_ways(config)  # until they have been told
         self.diagnose_seconds = min(config.diagnose_seconds, MAX_DIAGNOSE_SHARE * self._budget)
 
     def waiting(self, tick: Tick) -> None:
         """Show the progress of a stage that waits for workers, and end it if the time is up."""
+        if tick.seconds_left is not None:
+            tick = replace(tick, seconds_left=max(min(tick.seconds_left, self._deadline - time.monotonic()), 0.0))
+            self._warn_if_long(tick)
         self.show(tick)
         if time.monotonic() > self._deadline:
             self.out_of_time, self._ended_in = True, tick.stage
             raise OutOfTime
+
+    def _warn_if_long(self, tick: Tick) -> None:
+        if self._cheaper and (left := tick.seconds_left or 0.0) > LONG_SECONDS:
+            _log.warning(
+                "This sweep will take about %s more. Ctrl-C stops it and loses nothing. %s",
+                duration(left),
+                self._cheaper,
+            )
+            self._cheaper = ""
 
     def allows(self, *, bursts: int, long_runs: int, workers: int, burst_seconds: float) -> bool:
         """Whether so many bursts leave time for the long runs that follow them."""

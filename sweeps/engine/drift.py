@@ -42,7 +42,9 @@ def run_longer(config: Config, runs: Runs, ledger: Ledger, result: Result) -> No
             Phase.DRIFT, chosen, numbers, steps=config.steps * CONFIRM_FACTOR, mode=result.profile.mode
         )
         for record, _ in runs.run_aside(bursts, tick):
-            ended = DriftRun(**vars(record.burst), outcome=record.outcome, failure=record.failure)
+            ended = DriftRun(
+                **vars(record.burst), outcome=record.outcome, failure=record.failure, steps_run=record.steps_run
+            )
             ledger.note(drift_runs=[*ledger.facts.drift_runs, ended])
 
 

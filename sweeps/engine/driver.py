@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from sweeps.answer.answer import refuse_newer_format
-from sweeps.cluster import RayPool
+from sweeps.cluster import pool_here
 from sweeps.config import Config
 from sweeps.config.schema import with_changes
 from sweeps.engine import answering, drift, long_runs
@@ -28,6 +28,7 @@ from sweeps.tracking.publisher import Publisher
 from sweeps.workers.pool import LazyPool, Pool
 
 OpenPool = Callable[[Job, SweepFolder], contextlib.AbstractContextManager[Pool]]
+OnAnswer = Callable[[Result], None]
 # A job may start while `submit`, or its own run before a requeue, still holds the folder.
 JOB_LOCK_SECONDS = 120.0
 
@@ -39,14 +40,15 @@ def start(
     *,
     out: Location | None = None,
     watcher: Watcher | None = None,
-    open_pool: OpenPool = RayPool,
+    open_pool: OpenPool = pool_here,
+    on_answer: OnAnswer = lambda _: None,
 ) -> Result:
-    """Run a new sweep in a new folder."""
+    """Run a new sweep in a new folder. `on_answer` gets its result before the report and MLflow do."""
     folder, clock = SweepFolder.create(job.name, out), Clock(job.config, watcher)
     with lock.locked(folder), new_ledger(folder) as ledger:
         recorded.record_job(ledger, job)
         with _driving(ledger, job.config, open_pool(job, folder), clock) as (pool, publish):
-            return conduct(job.config, ledger, pool, clock, publish)
+            return conduct(job.config, ledger, pool, clock, publish, on_answer)
 
 
 def resume(
@@ -54,7 +56,8 @@ def resume(
     *,
     changes: Mapping[str, Any] | None = None,
     watcher: Watcher | None = None,
-    open_pool: OpenPool = RayPool,
+    open_pool: OpenPool = pool_here,
+    on_answer: OnAnswer = lambda _: None,
     in_job: bool = False,
     must_publish: bool = False,
 ) -> Result:
@@ -75,7 +78,7 @@ def resume(
             if result := _saved(config, Runs(config, ledger, pool, clock), ledger) if complete else None:
                 publish()
             else:
-                result = conduct(config, ledger, pool, clock, publish)
+                result = conduct(config, ledger, pool, clock, publish, on_answer)
         recorded.refuse_changes(ledger)  # MLflow has the sweep now, but its answer is not about the files that are here
         return result
 
@@ -86,7 +89,7 @@ def confirm(
     risk: float,
     pinned: Mapping[str, float | str | None],
     watcher: Watcher | None = None,
-    open_pool: OpenPool = RayPool,
+    open_pool: OpenPool = pool_here,
 ) -> Result:
     """Confirm another recommendation of a finished sweep."""
     with reopened(folder) as ledger:

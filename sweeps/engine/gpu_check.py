@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import shutil
-import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
@@ -12,7 +10,8 @@ from pathlib import Path
 
 from stability import Settings
 from stability.diagnosis import counted
-from sweeps.cluster import RayPool
+from sweeps.cluster import pool_here
+from sweeps.cluster.cards import free_memory
 from sweeps.cluster.settings import cards_are_hidden
 from sweeps.engine.driver import OpenPool
 from sweeps.engine.runs import POLL_SECONDS
@@ -32,7 +31,6 @@ TIMED_STEPS = 1000
 MAX_MEMORY_SHARE = 0.5
 # Every worker must have answered within this time of the first.
 JOIN_SECONDS = 120.0
-SMI_SECONDS = 60.0
 MODES: dict[Mode, str] = {"graph": "in graph mode", "xla": "under XLA"}
 
 
@@ -59,7 +57,7 @@ class Report:
         return f"Sweeps work on {self.hardware}." if self.passed else f"A check failed on {self.hardware}."
 
 
-def check_gpus(open_pool: OpenPool = RayPool) -> Report:
+def check_gpus(open_pool: OpenPool = pool_here) -> Report:
     before = free_memory()
     has_cards = bool(before) and not cards_are_hidden()
     job = load_job(f"{_quadratic.__name__}:build", {"workers": None if has_cards else 1, "jit": "graph"})
@@ -75,16 +73,6 @@ def check_gpus(open_pool: OpenPool = RayPool) -> Report:
         placed = _placement(runs, hardware, has_cards=has_cards)
         memory = _memory(before, free_memory()) if hardware != "CPU" else Check("Memory", None, "Not checked.")
         return Report(hardware=hardware, checks=(placed, memory, *edges, _speed(runs)))
-
-
-def free_memory() -> list[int]:
-    """The free MiB of each card that `nvidia-smi` lists."""
-    if not shutil.which("nvidia-smi"):
-        return []
-    query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
-    done = subprocess.run(query, capture_output=True, text=True, timeout=SMI_SECONDS)
-    # Some cards give no figure, and print `[N/A]`.
-    return [int(line) if line.isdecimal() else 0 for line in done.stdout.splitlines()] if not done.returncode else []
 
 
 def _replies(pool: Pool, tasks: Sequence[Task]) -> list[Reply]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from stability import Outcome, Settings, warmup_search
 from stability.boundary import DEFAULT_RISK
 from stability.comparison import Comparison, TrialRun, training_losses
+from stability.longer_runs import MIN_FAILED_RUNS
 from stability.recommendation import MAX_CRASHES, MAX_FAILED_CONFIRMATIONS, Confirmation
 from sweeps.config import Config
 from sweeps.engine import memory
@@ -16,7 +17,7 @@ from sweeps.engine.runs import Runs, burst_seed
 from sweeps.folder import Ledger, Record
 from sweeps.folder.facts import ComparedRun
 from sweeps.report.result import Result
-from sweeps.tasks import CONFIRM_FACTOR, Burst, Explain, Phase, Tick
+from sweeps.tasks import CONFIRM_FACTOR, Burst, Explain, Phase, Tick, Trained
 
 # Runs that compare settings have no row among the bursts. Their numbers lie past those of all other runs.
 FIRST_NUMBER = 2 * 10**7
@@ -92,14 +93,13 @@ def are_all_in(config: Config, runs: Runs, ledger: Ledger, result: Result) -> bo
 def confirm(config: Config, runs: Runs, settings: Settings, result: Result) -> None:
     """Run until the settings have passed or failed, or their batch size is found not to fit."""
     wanted, steps = config.confirm_seeds, config.steps * CONFIRM_FACTOR
-    half = (wanted + 1) // 2 if runs.workers < wanted else wanted
     while settings.batch_size < memory.too_large(runs.records.values()):
         so_far = next((tally for tally in _confirmations(config, runs) if tally.settings == settings), None)
         if so_far and (so_far.failed or so_far.passed):
             return
-        # Half the seeds come first, so that settings which fail cost less.
+        # Seeds run a few at a time, so that settings which fail cost less.
         done = so_far.runs if so_far else 0
-        wave = [settings] * ((half if done < half else wanted) - done)
+        wave = [settings] * min(max(runs.workers, MIN_FAILED_RUNS), wanted - done)
         numbers = runs.launch(Phase.CONFIRM, wave, steps=steps, mode=result.profile.mode)
         runs.wait_for(numbers, stage=Phase.CONFIRM, earlier=done)
 
@@ -110,7 +110,10 @@ def _explain(runs: Runs, ledger: Ledger, settings: Settings, result: Result) -> 
     if failed and not result.profile.own_loop and not ledger.facts.post_mortem:
         earliest = min(failed, key=lambda record: record.failure_step or 0)
         reply = runs.ask(Explain(burst=earliest.burst), stage=Phase.CONFIRM)
-        ledger.note(post_mortem=reply.diagnosis.findings if reply.diagnosis else ())
+        findings = reply.diagnosis.findings if reply.diagnosis else ()
+        steps = next((found.step + 1 for found in findings if found.step is not None), earliest.burst.steps)
+        trained = Trained(steps, steps * result.profile.rows_per_step(settings))
+        ledger.note(post_mortem=findings, checked=ledger.facts.checked + trained)
 
 
 def _confirmations(config: Config, runs: Runs) -> tuple[Confirmation, ...]:
@@ -147,7 +150,7 @@ def _tally(settings: Settings, steps: int, records: Sequence[Record]) -> Confirm
 
 
 def _compare(config: Config, runs: Runs, ledger: Ledger, result: Result, risk: float, pins: Pins) -> Result:
-    """One seed for the whole shortlist and the user's own settings, then the others for the finalists."""
+    """One seed for the whole shortlist and the user's own settings, then more for the finalists while in doubt."""
     profile, own = result.profile, result.present
     held_out = profile.held_out is not None
     # Training losses favour large batches, and a schedule that counts steps would not run its course with another.
@@ -157,24 +160,23 @@ def _compare(config: Config, runs: Runs, ledger: Ledger, result: Result, risk: f
     if not shortlist or not runs.has_time_to_compare(len(shortlist) + 1):
         return result
     earlier = [run for run in _compared(ledger) if run.pinned == pins]
-    examples = config.steps * CONFIRM_FACTOR * _rows_per_step(result, shortlist[0])
+    examples = config.steps * CONFIRM_FACTOR * result.profile.rows_per_step(shortlist[0])
     examples = earlier[0].examples if earlier else examples
     shown = [own] * (result.knows_own_rate and not pins and result.boundary.covers(own))
     _run_all(config, runs, ledger, result, pins, examples, list(dict.fromkeys([*shortlist, *shown])), seeds=1)
     finalists = updated(config, runs, ledger, result).adviser(risk=risk, pinned=pins).finalists()
-    _run_all(config, runs, ledger, result, pins, examples, finalists, seeds=runs.compare_seeds)
+    for seeds in range(2, runs.compare_seeds + 1):
+        _run_all(config, runs, ledger, result, pins, examples, finalists, seeds=seeds)
+        if comparison := updated(config, runs, ledger, result).comparison(pins):
+            finalists = comparison.on_first(seeds).undecided(finalists)
     return updated(config, runs, ledger, result)
 
 
 def measure_loss(config: Config, runs: Runs, ledger: Ledger, result: Result, settings: Settings) -> None:
     """One run with the first seed and the examples of the sweep's own comparison."""
-    usual = config.steps * CONFIRM_FACTOR * _rows_per_step(result, result.present)
+    usual = config.steps * CONFIRM_FACTOR * result.profile.rows_per_step(result.present)
     examples = next((run.examples for run in _compared(ledger) if not run.pinned), usual)
     _run_all(config, runs, ledger, result, settings.named(), examples, [settings], seeds=1)
-
-
-def _rows_per_step(result: Result, settings: Settings) -> int:
-    return min(settings.batch_size, result.profile.rows or settings.batch_size)
 
 
 def _least_steps(config: Config, settings: Settings) -> int:
@@ -204,7 +206,7 @@ def _run_all(
             phase=Phase.COMPARE,
             settings=settings,
             seed=seed,
-            steps=max(math.ceil(examples / _rows_per_step(result, settings)), _least_steps(config, settings)),
+            steps=max(math.ceil(examples / result.profile.rows_per_step(settings)), _least_steps(config, settings)),
             mode=result.profile.mode,
             rule=runs.rule,
         )

@@ -5,16 +5,18 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from stability import Outcome, Settings
 from sweeps.config import Config
 from sweeps.engine.clock import Clock
+from sweeps.engine.forecast import Timings, Work
 from sweeps.errors import InputError, SweepError
 from sweeps.folder import Ledger, Record, settled
 from sweeps.tasks import CONFIRM_FACTOR, Burst, Mode, Phase, Reply, Task, Tick
-from sweeps.workers.pool import Pool
+from sweeps.workers.pool import Pool, TrackedPool
 
 POLL_SECONDS = 0.25
 # When so many bursts have all ended in an error, some of them in other slices than bracketing's, the rest would too.
@@ -27,12 +29,14 @@ class Runs:
     """The runs of a sweep under way. Those in the ledger count as done, so resuming is starting again."""
 
     def __init__(self, config: Config, ledger: Ledger, pool: Pool, clock: Clock) -> None:
-        self._config, self._ledger, self._pool, self._clock = config, ledger, pool, clock
+        self._config, self._ledger, self._clock = config, ledger, clock
+        self._pool = pool if isinstance(pool, TrackedPool) else TrackedPool(pool)
         self.rule = ledger.facts.rule
         self.records = {record.burst.number: record for record in ledger.records()}
         self.swept = len(self.of(Phase.BRACKET, Phase.SEARCH))
         self._diverged = sum(record.outcome.diverged for record in self.of(Phase.BRACKET, Phase.SEARCH))
         self._recent_seconds: deque[float] = deque(maxlen=RECENT_BURSTS)
+        self._timings, self._profile = Timings(config, self.records.values()), ledger.facts.profile
         self._free = (number for number in itertools.count() if number not in self.records)
 
     @property
@@ -54,11 +58,11 @@ class Runs:
             return True
         long_runs = self._config.confirm_seeds + 2 * self.compare_seeds + self._config.drift_runs
         seconds = statistics.median(self._recent_seconds)
-        return self._clock.allows(bursts=bursts, long_runs=long_runs, workers=self.workers, burst_seconds=seconds)
+        return self._clock.allows(bursts=bursts, long_runs=long_runs, workers=self._pool.working, burst_seconds=seconds)
 
     def has_time_to_compare(self, rivals: int) -> bool:
         """Whether comparing so many settings leaves time for the confirmation, which matters more."""
-        rounds = math.ceil((rivals + 2 * self.compare_seeds + self._config.confirm_seeds) / self.workers)
+        rounds = math.ceil((rivals + 2 * self.compare_seeds + self._config.confirm_seeds) / self._pool.working)
         return self._clock.has(rounds * CONFIRM_FACTOR * statistics.median(self._recent_seconds or [0]))
 
     def of(self, *phases: Phase) -> list[Record]:
@@ -100,7 +104,7 @@ class Runs:
                 tick = Tick(stage=stage, done=earlier + len(numbers) - len(missing), total=self._config.confirm_seeds)
             else:
                 tick = Tick(stage=stage, done=self.swept, total=self._config.bursts, diverged=self._diverged)
-            self._clock.waiting(tick)
+            self._waiting(tick)
             self._record(self._pool.receive(POLL_SECONDS))
 
     def run_aside(self, runs: Sequence[Burst], tick: Callable[[], Tick]) -> Iterator[tuple[Record, Reply]]:
@@ -108,7 +112,7 @@ class Runs:
         peers, waiting = self.of(Phase.BRACKET, Phase.SEARCH), set(runs)
         self._pool.submit(runs)
         while waiting:
-            self._clock.waiting(tick())
+            self._waiting(tick())
             for reply in self._pool.receive(POLL_SECONDS):
                 if isinstance(run := reply.task, Burst) and run in waiting:
                     waiting.remove(run)
@@ -122,6 +126,14 @@ class Runs:
                 if reply.task == task:
                     return reply
 
+    def _waiting(self, tick: Tick) -> None:
+        """Show the progress with the time that is left, which the pool hears of too."""
+        self._profile = self._profile or self._ledger.facts.profile
+        if self._profile and (prices := self._timings.prices(self._profile)):
+            self._pool.expect(seconds := Work.left(self._config, tick).seconds(prices))
+            tick = replace(tick, seconds_left=seconds / self._pool.working)
+        self._clock.waiting(tick)
+
     def _record(self, replies: Sequence[Reply]) -> None:
         fresh = {r.task.number: (Record.of(r.task, r), r.trace) for r in replies if isinstance(r.task, Burst)}
         finished = [pair for number, pair in fresh.items() if number not in self.records]
@@ -130,6 +142,7 @@ class Runs:
         self._ledger.add(finished)
         for record, _ in finished:
             self.records[record.burst.number] = record
+            self._timings.learn(record)
             self.swept += record.burst.phase is not Phase.CONFIRM
             self._diverged += record.burst.phase is not Phase.CONFIRM and record.outcome.diverged
             if record.steps_run == record.burst.settings.warmup_steps + self._config.steps:

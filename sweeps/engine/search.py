@@ -8,6 +8,7 @@ import numpy as np
 import optuna
 
 from stability import Boundary, Observation, Outcome, Settings, Space
+from stability.inference import EdgeFitter, Effort
 from stability.observation import reconcile
 from sweeps import sampler
 from sweeps.config import Config
@@ -26,6 +27,8 @@ MESSAGE_SHARE = 0.2
 SETTLING_SHARE, MAX_SETTLING_BURSTS, SETTLING_REACH = 1 / 8, 32, 2.0
 # The settings are in doubt unless their risk's bound is under the first of these, or the risk itself over the second.
 CLEARLY_SAFE, CLEARLY_UNSAFE = 0.03, 0.15
+# They are not in doubt either if no draw of a rough fit has such a risk at this many times their rate.
+FAR_BELOW, ROUGH = 3.0, Effort(rounds=1, shapes=24, final_shapes=48, draws=40)
 
 
 def search(config: Config, runs: Runs, space: Space, profile: Profile) -> None:
@@ -82,6 +85,14 @@ def _in_doubt(own: Settings, space: Space, observations: Sequence[Observation], 
     if space.outside(own) or all(observation.outcome is Outcome.ERROR for observation in observations):
         return False
     settled = reconcile(observations, constant_loss=config.constant_loss)
+    # A rough fit is enough where the settings lie far below the edge, as most do.
+    measured = [one for one in settled if one.outcome is not Outcome.ERROR]
+    rough = EdgeFitter(space, seed=config.seed).fit(measured, ROUGH)
+    if (
+        len(measured) == len(settled)
+        and rough.risks([replace(own, learning_rate=FAR_BELOW * own.learning_rate)]).max() < CLEARLY_SAFE
+    ):
+        return False
     boundary = Boundary.fit(space, settled, seed=config.seed)
     verdict = boundary.check(own, risk=CLEARLY_SAFE)
     return boundary.covers(own) and not verdict.safe and (verdict.risk or 0.0) < CLEARLY_UNSAFE

@@ -18,7 +18,12 @@ from sweeps.workers.pool import Pool, TrackedPool
 
 
 def conduct(
-    config: Config, ledger: Ledger, pool: Pool, clock: Clock | None = None, publish: Callable[[], None] = lambda: None
+    config: Config,
+    ledger: Ledger,
+    pool: Pool,
+    clock: Clock | None = None,
+    publish: Callable[[], None] = lambda: None,
+    on_answer: Callable[[Result], None] = lambda _: None,
 ) -> Result:
     """Check, search, fit, confirm, answer and publish, as far as the time budget allows."""
     from sweeps.engine.search import search  # Optuna is imported while the workers start.
@@ -49,5 +54,7 @@ def conduct(
 
         notes = clock.notes(runs.swept, config.bursts, pool.unreturned())
         result = answering.conclude(config, runs, ledger, result, notes)
+    clock.show(Tick(stage="answer"))
+    on_answer(result)
     publish()
     return result

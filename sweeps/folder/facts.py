@@ -8,7 +8,7 @@ from stability import Outcome, Space
 from stability.diagnosis import Diagnosis, Finding
 from stability.stored import Stored
 from sweeps.folder.record import Record
-from sweeps.tasks import Burst, Failure, Phase, Profile
+from sweeps.tasks import Burst, Failure, Phase, Profile, Trained
 
 
 class State(StrEnum):
@@ -52,6 +52,7 @@ class DriftRun(Burst):
 
     outcome: Outcome
     failure: Failure | None
+    steps_run: int | None = None  # None where it was not recorded
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "phase", Phase.DRIFT)  # Format 2 stored these runs under the search's phase.
@@ -85,6 +86,7 @@ class Facts(Stored):
     # What the stages have found.
     profile: Profile | None = None
     diagnosis: Diagnosis | None = None
+    checked: Trained = field(default_factory=Trained)  # by the opening checks, and by a post-mortem
     space: Space | None = None
     comparisons: tuple[ComparedRun, ...] = ()
     post_mortem: tuple[Finding, ...] = ()  # of a confirmation run that failed

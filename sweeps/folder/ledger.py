@@ -20,7 +20,7 @@ from sweeps.folder.record import Record, settled
 from sweeps.tasks import Phase
 
 # Each format only adds facts and fields with defaults, so an older one is read as it is, until it is written to.
-FORMAT, OLDEST_FORMAT = 4, 1
+FORMAT, OLDEST_FORMAT = 5, 1
 # How long a reader or the writer waits for the other's transaction.
 BUSY_SECONDS = 30.0
 

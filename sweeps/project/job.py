@@ -47,6 +47,8 @@ def load_job(target: Target, overrides: Mapping[str, Any] | None = None) -> Job:
         name = getattr(target, "__name__", "workload") if callable(target) else os.fspath(target)
         document = Document(values={"workload": name})
     given = {key: value for key, value in (overrides or {}).items() if value is not None}
+    for key in ("bursts", "drift_runs") if given.get("quick") else ():  # They were written for a whole sweep.
+        document.values.pop(key, None)
     document.values |= given
     document.lines = {place: line for place, line in document.lines.items() if not (place and place[0] in given)}
 

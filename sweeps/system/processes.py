@@ -24,7 +24,11 @@ class Identity:
 
     @classmethod
     def own(cls) -> "Identity":
-        return cls(pid=os.getpid(), started=psutil.Process().create_time())
+        return cls.of(os.getpid())
+
+    @classmethod
+    def of(cls, pid: int) -> "Identity":
+        return cls(pid=pid, started=psutil.Process(pid).create_time())
 
     def find(self) -> psutil.Process:
         if (process := psutil.Process(self.pid)).create_time() != self.started:

@@ -18,7 +18,7 @@ from sweeps.tasks import CONFIRM_FACTOR, Burst, Diagnose, Profile, StopRule
 from sweeps.training import internals
 from sweeps.training.binders import apply_settings
 from sweeps.training.burst.confirm import PlainFit
-from sweeps.training.burst.mode_choice import choose_mode
+from sweeps.training.burst.mode_choice import choose_mode, step_seconds
 from sweeps.training.burst.rig import Rig
 from sweeps.training.checks import diagnose_model
 from sweeps.training.compat import accumulation_steps, keras
@@ -177,6 +177,7 @@ def _profile(rig: Rig, workers: int, incident: IncidentFolder | None) -> Profile
     measurable = rig.yardstick is not None
     with users_code("Training the model"):
         mode, mode_note = choose_mode(rig, workers)
+        seconds = step_seconds(rig, mode)
     if not rig.clipper.gradients:
         raise InputError(
             f"`train_step` never applies gradients with `self.optimizer`, so no setting would reach it. {OWN_LOOP_HINT}"
@@ -226,6 +227,7 @@ def _profile(rig: Rig, workers: int, incident: IncidentFolder | None) -> Profile
         weight_shapes=tuple(tuple(weight.shape) for weight in model.weights),
         arguments=rig.binders.arguments.own,
         takes_warmup=True,
+        step_seconds=seconds,
         own_warmup=max((peak.step for peak in (rig.binders.rate.peak, rig.own_warmup) if peak), default=0),
         assigns_rate=bool(rate_callbacks) or any("Plateau" in name for name in rig.built.other_callbacks),
     )

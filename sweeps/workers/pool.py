@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from stability.diagnosis import counted
 from sweeps.tasks import Burst, Phase, Reply, Task
@@ -22,6 +22,17 @@ class Pool(Protocol):
 
     def receive(self, timeout_seconds: float) -> list[Reply]:
         """The replies that are ready, waiting at most about this long for the first."""
+
+
+@runtime_checkable
+class Growing(Protocol):
+    """A pool that starts with fewer than its `workers`, and starts the others only if that pays."""
+
+    def working_for(self, seconds: float) -> int:
+        """How many workers it would use for work that takes one of them so long."""
+
+    def expect(self, seconds: float) -> None:
+        """So much work is left."""
 
 
 def run_name(task: Task) -> str:
@@ -47,15 +58,27 @@ class InProcessPool:
 
 
 class TrackedPool:
-    """Knows which runs have not returned."""
+    """Knows which runs have not returned, and lets any pool be asked as one that grows."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
+        self._growing = pool if isinstance(pool, Growing) else None
         self._sent: dict[Burst, float] = {}
 
     @property
     def workers(self) -> int:
         return self._pool.workers
+
+    @property
+    def working(self) -> int:
+        return self.working_for(0.0)
+
+    def working_for(self, seconds: float) -> int:
+        return self._growing.working_for(seconds) if self._growing else self.workers
+
+    def expect(self, seconds: float) -> None:
+        if self._growing:
+            self._growing.expect(seconds)
 
     def submit(self, tasks: Sequence[Task]) -> None:
         self._sent |= {task: time.monotonic() for task in tasks if isinstance(task, Burst)}

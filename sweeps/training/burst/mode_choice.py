@@ -72,6 +72,12 @@ def choose_mode(rig: Rig, workers: int) -> tuple[Mode, str]:
     return ("xla" if xla.total(shapes=shapes, steps=steps) < graph.total(shapes=shapes, steps=steps) else "graph"), ""
 
 
+def step_seconds(rig: Rig, mode: Mode) -> float:
+    """A step's time by the wall clock, its input included, in a mode that has been tried."""
+    trial = _Trial(rig, mode)
+    return trial.wall_seconds / trial.steps
+
+
 def _try_pinned(rig: Rig, mode: Mode) -> None:
     users_xla = rig.built.model.jit_compile  # The plain loop overwrites it.
     try:
@@ -121,13 +127,14 @@ class _Trial:
             number=0, phase=Phase.BRACKET, settings=settings, seed=config.seed, steps=config.steps, mode=mode
         )
         self._tracing = 0.0 if rig.why_plain else _seconds(lambda: rig.compiled_loop.step(mode, clipped=False))
-        self._first, _ = self._train(TRIED_STEPS)
+        self.wall_seconds = 0.0  # of the latest run
+        self._first, self.steps = self._train(TRIED_STEPS)
 
     def cost(self) -> Cost:
         seconds, steps = self._train(TRIED_STEPS)
         compiling, per_step = max(self._first - seconds, 0.0), seconds / steps
         longer = math.ceil(TIMED_SECONDS / per_step) if per_step else self._burst.steps
-        if min(longer, self._burst.steps) > steps:
+        if min(longer, self._burst.steps) > steps and not self._rig.config.quick:
             seconds, steps = self._train(longer)
             per_step = min(per_step, seconds / steps)
         if self._mode == "xla":
@@ -139,7 +146,9 @@ class _Trial:
         """The seconds that up to so many steps take, and how many ran. They run as bursts will, and so warm those."""
         with contextlib.ExitStack() as stack:
             going = self._rig.begin(self._burst, stack)
+            started = time.perf_counter()
             seconds = _seconds(lambda: going.train_to(min(steps, self._burst.steps)))
+            self.wall_seconds = time.perf_counter() - started
         self._rig.checked.extend([self._burst.settings.batch_size] * len(going.record))
         return seconds, len(going.record)
 

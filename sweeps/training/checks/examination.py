@@ -11,6 +11,7 @@ from stability.exclusion import Exclusion
 from stability.settings import INIT_SCALE
 from sweeps.config import Config
 from sweeps.config.ranges import batch_sizes, scale_range
+from sweeps.config.schema import QUICK_CHECK_STEPS
 from sweeps.errors import InputError
 from sweeps.tasks import Diagnose, Mode
 from sweeps.training import internals
@@ -101,6 +102,8 @@ class Examination:
             self._scanned += len(piece)
 
     def _control_goes_on(self) -> bool:
+        if self._config.quick and self._control.steps >= QUICK_CHECK_STEPS:
+            return False
         return not self._control.finished and not (self._control.steps and self._past(CONTROL_SHARE))
 
     def _read_arrays(self, source: ArraySource) -> None:

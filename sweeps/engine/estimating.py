@@ -1,0 +1,142 @@
+"""Price a sweep without running it: time a few short runs of each kind on its own workers."""
+
+import itertools
+import math
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from stability import Settings
+from stability.outcome import label
+from sweeps.answer.cost import Estimate
+from sweeps.config import Config, ranges
+from sweeps.config.schema import MIN_STEPS, QUICK_CHECK_STEPS
+from sweeps.engine.driver import OpenPool
+from sweeps.engine.forecast import BURST_SHARE, Prices, Work
+from sweeps.engine.runs import POLL_SECONDS
+from sweeps.folder import SweepFolder
+from sweeps.project.job import Job
+from sweeps.system.processes import stopping_on_signals
+from sweeps.tasks import CONFIRM_FACTOR, Burst, Inspect, Phase, Profile, Reply, Task, Tick, Watcher, raise_failure
+from sweeps.workers.pool import TrackedPool
+
+# A timed run takes about this long, unless that is under so many steps. Its rate is too small to diverge.
+TIMED_SECONDS, MIN_TIMED_STEPS, TIMED_RATE = 1.0, 10, 1e-20
+# `fit` takes up to this many steps in one call, if they divide the run's length.
+ROUND_STEPS = 50
+# On two cores, the opening checks' tracing, the fits and publishing take about this long, whatever the model.
+FIXED_SECONDS = 7.0
+# The opening checks train for an epoch, or for about this share of their time. A stream is taken to be this long.
+CHECK_SHARE, STREAM_STEPS = 0.6, 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Timing:
+    """Of one kind of run, in seconds."""
+
+    warming: float  # what a worker's first one takes more
+    start: float
+    step: float
+
+    def of(self, steps: float) -> float:
+        return self.start + steps * self.step
+
+
+def estimate(job: Job, *, watcher: Watcher, open_pool: OpenPool) -> Estimate:
+    started = time.monotonic()
+    with (
+        stopping_on_signals(),
+        tempfile.TemporaryDirectory(prefix="stability-estimate-") as folder,
+        open_pool(job, SweepFolder(Path(folder))) as opened,
+    ):
+        watcher(Tick(stage="estimate"))
+        timer = _Timer(job.config, TrackedPool(opened))
+        return _priced(job.config, timer, opening=time.monotonic() - started)
+
+
+def _priced(config: Config, timer: "_Timer", *, opening: float) -> Estimate:
+    profile, pool = timer.profile, timer.pool
+    own = ranges.own_slice(config, profile)
+    sizes = [own.batch_size] if "batch_size" in profile.inert else ranges.batch_sizes(config, own.batch_size).points
+    usual = timer.time(Phase.SEARCH, own, config.steps)
+    bursts = [
+        usual
+        if size == own.batch_size
+        else timer.time(Phase.SEARCH, replace(own, batch_size=int(size)), config.steps, like=usual)
+        for size in sizes
+    ]
+    long_steps = config.steps * CONFIRM_FACTOR
+    confirming = timer.time(Phase.CONFIRM, own, long_steps) if config.confirm_seeds else usual
+    tried = config.remedies and config.confirm_seeds and "learning_rate" not in profile.assumed
+    trial = timer.run(Phase.SEARCH, own, own.warmup_steps + config.steps).trace if tried else None
+    unsafe = bool(trial and label(trial).diverged)
+
+    work = Work.of(config, own_is_safe=not unsafe)
+    prices = Prices(
+        burst=statistics.mean(one.of(BURST_SHARE * config.steps) for one in bursts),
+        long_run=usual.of(long_steps),
+        confirmation=confirming.of(long_steps),
+    )
+    epoch = math.ceil(profile.rows / own.batch_size) if profile.rows else STREAM_STEPS
+    in_time = CHECK_SHARE * config.diagnose_seconds / confirming.step
+    checks = 0 if profile.own_loop else round(min(epoch, in_time, QUICK_CHECK_STEPS if config.quick else epoch))
+    workers = pool.working_for(work.seconds(prices))
+    warming = sum(one.warming for one in (*bursts, *[confirming] * bool(config.confirm_seeds)))
+    joining = opening if workers > pool.working else 0.0
+    seconds = opening + joining + warming + checks * confirming.step + work.seconds(prices) / workers + FIXED_SECONDS
+    share = min((config.time_budget_seconds or math.inf) / seconds, 1.0)
+    return Estimate(
+        steps=round(share * (work.steps(config) + timer.inspected + checks)),
+        seconds=round(share * seconds, 1),
+        workers=workers,
+        counts_remedies=unsafe,
+        steps_trained=timer.steps,
+        config=config,
+    )
+
+
+class _Timer:
+    def __init__(self, config: Config, pool: TrackedPool) -> None:
+        self.pool, self._numbers = pool, itertools.count()
+        raise_failure(reply := self._ask(Inspect(workers=pool.working)))
+        assert reply.profile
+        ranges.refuse_inert(config, reply.profile)
+        self.profile: Profile = reply.profile
+        self.steps = self.inspected = reply.checked.steps
+        self._step_seconds = reply.profile.step_seconds or reply.seconds / max(reply.checked.steps, 1)
+
+    def time(self, phase: Phase, settings: Settings, most: int, *, like: _Timing | None = None) -> _Timing:
+        """Two lengths tell a run's start from its steps. One will do if it starts `like` another."""
+        settings = replace(settings, learning_rate=TIMED_RATE, warmup_steps=0)
+        steps = max(math.ceil(TIMED_SECONDS / self._step_seconds), MIN_TIMED_STEPS)
+        steps = min(steps - steps % ROUND_STEPS or steps, most)
+        warming, seconds = self._cold_and_warm(phase, settings, steps)
+        start = like.start if like else 0.0
+        if not like and MIN_STEPS < steps < most:
+            _, short = self._cold_and_warm(phase, settings, MIN_STEPS)
+            start = short - MIN_STEPS * max(seconds - short, 0.0) / (steps - MIN_STEPS)
+        start = min(max(start, 0.0), seconds * (1 - 1 / steps))
+        return _Timing(warming=warming, start=start, step=(seconds - start) / steps)
+
+    def _cold_and_warm(self, phase: Phase, settings: Settings, steps: int) -> tuple[float, float]:
+        """What a worker's first such run takes more than its second, and what that takes."""
+        cold: dict[str, float] = {}
+        while (reply := self.run(phase, settings, steps)).worker not in cold:
+            cold[reply.worker] = reply.seconds
+        if reply.failure and not reply.failure.out_of_memory:
+            raise_failure(reply)
+        return max(cold[reply.worker] - reply.seconds, 0.0), reply.seconds
+
+    def run(self, phase: Phase, settings: Settings, steps: int) -> Reply:
+        number, mode = next(self._numbers), self.profile.mode
+        reply = self._ask(Burst(number=number, phase=phase, settings=settings, seed=number, steps=steps, mode=mode))
+        self.steps += len(reply.trace.losses) if reply.trace else 0
+        return reply
+
+    def _ask(self, task: Task) -> Reply:
+        self.pool.submit([task])
+        while not (replies := self.pool.receive(POLL_SECONDS)):
+            pass
+        return replies[0]

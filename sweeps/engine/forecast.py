@@ -1,0 +1,115 @@
+"""What is left of a sweep, in steps and in seconds."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from sweeps.config import Config, ranges
+from sweeps.folder import Record
+from sweeps.tasks import CONFIRM_FACTOR, Phase, Profile, Tick
+
+# Bursts that diverge end early, so on average a burst makes about this share of its steps.
+BURST_SHARE = 0.85
+# A comparison usually has this many runs, those of its finalists included.
+USUAL_COMPARED_RUNS = 6
+# Unsafe settings usually get this many remedies besides the lower rate, and a warm-up this many bursts' steps.
+USUAL_REMEDIES, USUAL_WARMUP_BURSTS = 1.5, 30
+# Until bursts have been timed, a step's time is taken to grow with this power of the batch size: between the 0 of an
+# idle card and the 1 of a full one.
+BATCH_POWER = 0.5
+# The prices are the medians of this many of the latest runs.
+RECENT_RUNS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prices:
+    """A worker's seconds for one run of each kind."""
+
+    burst: float
+    long_run: float  # in the bursts' own loop
+    confirmation: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """Numbers of runs."""
+
+    bursts: float = 0
+    long_runs: float = 0
+    confirmations: float = 0
+
+    @classmethod
+    def of(cls, config: Config, *, own_is_safe: bool = True) -> "Work":
+        """That of a whole sweep."""
+        compares = bool(config.confirm_seeds and config.compare_seeds)
+        remedies = USUAL_REMEDIES * (config.remedies and not own_is_safe)
+        return cls(
+            bursts=config.bursts + min(USUAL_WARMUP_BURSTS, config.bursts) * bool(remedies),
+            long_runs=(USUAL_COMPARED_RUNS + remedies) * compares + config.drift_runs,
+            confirmations=(1 + remedies) * config.confirm_seeds,
+        )
+
+    @classmethod
+    def left(cls, config: Config, tick: Tick) -> "Work":
+        """What follows this point. A remedy counts only once it is being tried."""
+        whole, runs = cls.of(config), max((tick.total or 0) - tick.done, 0)
+        stages: dict[str, Work] = {
+            Phase.COMPARE: replace(whole, bursts=0, long_runs=runs + config.drift_runs),
+            Phase.WARMUP: replace(whole, bursts=2 * runs, long_runs=config.drift_runs),
+            Phase.CONFIRM: cls(confirmations=runs, long_runs=config.drift_runs),
+            Phase.DRIFT: cls(long_runs=runs),
+        }
+        return stages.get(tick.stage, replace(whole, bursts=runs))
+
+    def steps(self, config: Config) -> int:
+        warmup = statistics.mean(config.space.warmup_steps.points) if config.space.warmup_steps else 0
+        long_steps = (self.long_runs + self.confirmations) * CONFIRM_FACTOR * config.steps
+        return round(self.bursts * (BURST_SHARE * config.steps + warmup) + long_steps)
+
+    def seconds(self, prices: Prices) -> float:
+        """For one worker."""
+        return self.bursts * prices.burst + self.long_runs * prices.long_run + self.confirmations * prices.confirmation
+
+
+class Timings:
+    """The prices that a running sweep's own runs show, and before there are any, those that its profile suggests."""
+
+    def __init__(self, config: Config, records: Iterable[Record]) -> None:
+        self._config = config
+        self._bursts: list[Record] = []
+        self._confirmations: list[float] = []
+        self._warmed: set[tuple[str, int]] = set()
+        for record in records:
+            self.learn(record)
+
+    def learn(self, record: Record) -> None:
+        burst = record.burst
+        if burst.phase is Phase.CONFIRM and record.steps_run == burst.steps:
+            self._confirmations.append(record.seconds)
+        elif burst.phase in (Phase.BRACKET, Phase.SEARCH) and not record.failure:
+            # A worker's first burst of each size compiles.
+            if (key := (record.worker, burst.settings.batch_size)) in self._warmed or burst.mode != "xla":
+                self._bursts = [*self._bursts[1 - RECENT_RUNS :], record]
+            self._warmed.add(key)
+
+    def prices(self, profile: Profile) -> Prices | None:
+        """None while nothing has been timed."""
+        own, steps = profile.own.batch_size, self._config.steps
+        sizes = [own] if "batch_size" in profile.inert else ranges.batch_sizes(self._config, own).points
+        step = {size: profile.step_seconds * (size / own) ** BATCH_POWER for size in (own, *sizes)}
+        timed: dict[int, list[float]] = {}
+        for record in self._bursts:
+            if record.steps_run == record.burst.steps:
+                timed.setdefault(record.burst.settings.batch_size, []).append(record.seconds / record.steps_run)
+        for size in step if timed else ():
+            nearest = min(timed, key=lambda other, size=size: abs(math.log(other / size)))  # type: ignore[misc]
+            step[size] = statistics.median(timed[nearest]) * (size / nearest) ** BATCH_POWER
+        if not step[own]:
+            return None
+        long_run = step[own] * steps * CONFIRM_FACTOR
+        return Prices(
+            burst=BURST_SHARE * steps * statistics.mean(step[size] for size in sizes),
+            long_run=long_run,
+            confirmation=statistics.median(self._confirmations[-RECENT_RUNS:] or [long_run]),
+        )
