@@ -1,4 +1,4 @@
-"""Workers on this machine: one without Ray, for as long as more would not pay for Ray's start."""
+"""Workers on this machine: one without Ray, unless there is work for more."""
 
 import contextlib
 import time
@@ -23,12 +23,16 @@ TURN_SECONDS = 0.02
 
 
 def pool_here(job: Job, folder: SweepFolder) -> contextlib.AbstractContextManager[Pool]:
-    """Several cards, and several workers that the user asked for, get Ray at once."""
+    """One worker needs no Ray. Several get it at once, except on the cores for an own loop, which may cost nothing."""
     config = job.config
     cards = visible_cards() if config.workers_per_gpu else []
-    if cards is None or len(cards) > 1 or (config.workers or len(cards) * config.workers_per_gpu) > 1:
+    if cards is None or len(cards) > 1:
         return RayPool(job, folder)
-    return GrowingPool(LocalPool(job, folder, gpus=cards), RayPool(job, folder))
+    if (config.workers or len(cards) * config.workers_per_gpu) == 1:
+        return LocalPool(job, folder, gpus=cards)
+    if not (cards or config.workers) and job.workload.yields:
+        return GrowingPool(LocalPool(job, folder), RayPool(job, folder))
+    return RayPool(job, folder)
 
 
 class LocalPool(HostedPool):

@@ -1,5 +1,6 @@
 """Where the user's code is, and loading it as it lies."""
 
+import ast
 import contextlib
 import ctypes
 import importlib
@@ -81,6 +82,15 @@ class Workload:
         return not self.function and self.data is None
 
     @property
+    def yields(self) -> bool:
+        """Whether its file shows it to be a generator, and so an own loop. Nothing is imported for this."""
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            nodes = ast.parse(Path(self.source).read_bytes()).body if self.source.lower().endswith(".py") else []
+            named = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == self.function)
+            return any(isinstance(part, ast.Yield | ast.YieldFrom) for node in named for part in _own_nodes(node))
+        return False
+
+    @property
     def name(self) -> str:
         """A short name for folders and runs."""
         stem = Path(self.source).stem if self.is_file else self.source.rpartition(".")[2]
@@ -138,6 +148,14 @@ class Workload:
             timer.cancel()
             _importing.clear()
             sys.argv = arguments
+
+
+def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """Those of a function, without the functions that it defines."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.FunctionDef | ast.Lambda):
+            yield child
+            yield from _own_nodes(child)
 
 
 def refuse_during_import(what: str) -> None:

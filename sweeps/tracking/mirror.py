@@ -4,6 +4,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -28,8 +29,8 @@ RUN_STATUS = {
 
 
 class Mirror:
-    def __init__(self, folder: SweepFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: SweepFolder, *, wait_for_report: Callable[[], object] = lambda: None) -> None:
+        self.folder, self._wait_for_report = folder, wait_for_report
         self._lock = threading.Lock()
         self._opened: tuple[MlflowClient, str] | None = None
         self._well = False
@@ -60,7 +61,7 @@ class Mirror:
 
         connection.connect(probe_seconds=PATIENT_PROBE_SECONDS if self._well else connection.PROBE_SECONDS)
         client, run_id = self.tell(State.RUNNING)
-        publish_sweep(client, run_id, self.folder)
+        publish_sweep(client, run_id, self.folder, wait_for_report=self._wait_for_report)
         self.tell(State.FINISHED)
 
     def part(self) -> None:

@@ -18,6 +18,7 @@ from sweeps.folder import SweepFolder
 from sweeps.system.credentials import public_uri, scrub, scrub_output
 from sweeps.system.environment import collect_rarely
 from sweeps.tracking import store
+from sweeps.tracking.drawing import Drawing
 from sweeps.tracking.publisher import INSIST, PARTING_SECONDS
 
 if TYPE_CHECKING:
@@ -39,23 +40,23 @@ def main(folder: SweepFolder) -> NoReturn:
     os.dup2(2, 1)
     collect_rarely()
     scrub_output()
+    drawing = Drawing(folder, closing=[answers.fileno()])
     orders: queue.SimpleQueue[str] = queue.SimpleQueue()
     mirrors: queue.SimpleQueue[Mirror] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(folder, orders, mirrors), daemon=True).start()
 
     from sweeps.tracking import mirror as mirroring
-    from sweeps.tracking import run_contents
 
-    mirrors.put(mirror := mirroring.Mirror(folder))
+    mirrors.put(mirror := mirroring.Mirror(folder, wait_for_report=lambda: drawing.error))
     threading.Thread(target=mirror.keep_up, daemon=True).start()
+    import sweeps.tracking.run_contents  # noqa: F401 - It loads while the sweep runs.
+
     order = orders.get()
-    problems = []
-    try:
-        run_contents.write_report(folder)
-    except Exception as error:
-        traceback.print_exc()
-        problems.append(f"The report could not be written ({_brief(error)}); see {folder.log}.")
+    drawing.begin()
     unpublished = _publish(mirror, insist=order == INSIST)
+    problems = (
+        [f"The report could not be written ({_brief(drawing.error)}); see {folder.log}."] if drawing.error else []
+    )
     print(json.dumps({"problems": problems, "unpublished": unpublished}), file=answers, flush=True)
     os._exit(0)
 
@@ -96,7 +97,7 @@ def _listen(folder: SweepFolder, orders: "queue.SimpleQueue[str]", mirrors: "que
     os._exit(1)
 
 
-def _brief(error: Exception) -> str:
+def _brief(error: Exception | str) -> str:
     text = scrub(" ".join(str(error).split())) or type(error).__name__
     return text if len(text) <= 200 else f"{text[:197]}..."
 

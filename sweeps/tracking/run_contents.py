@@ -1,4 +1,4 @@
-"""What a finished sweep shows: its report, and the contents of its MLflow run."""
+"""The contents of a finished sweep's MLflow run."""
 
 import json
 import math
@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,20 +22,19 @@ from sweeps.config import Config
 from sweeps.folder import Ledger, Record, SweepFolder, table
 from sweeps.report.alert import alert_of
 from sweeps.report.maps import rates_run
-from sweeps.report.page import write_report
 from sweeps.tracking.burst_run import NOT_MEASURED
 from sweeps.tracking.child_runs import log_children
 from sweeps.tracking.model import MODEL_NAME, log_boundary
 from sweeps.tracking.provenance import provenance
-
-__all__ = ["publish_sweep", "write_report"]
 
 # Every MLflow server takes a tag or a param of this length.
 MAX_TEXT = 5000
 TABLE = "bursts.json"
 
 
-def publish_sweep(client: MlflowClient, run_id: str, folder: SweepFolder) -> None:
+def publish_sweep(
+    client: MlflowClient, run_id: str, folder: SweepFolder, *, wait_for_report: Callable[[], object] = lambda: None
+) -> None:
     """Fill the sweep's run and end it. Calling it again, also after a failure midway, duplicates nothing."""
     result, run = Answer.load(folder), client.get_run(run_id)
     recommendation = result.recommend()
@@ -53,9 +52,12 @@ def publish_sweep(client: MlflowClient, run_id: str, folder: SweepFolder) -> Non
             tags=_tags(result, recommendation, run) | {"rates_run": rates_run(records)} | tags,
             step=len(records),
         )
-        _log_files(client, run_id, result, records, resolved, recommendation_values(result, recommendation))
         log_children(client, run, ledger, records, result, limit=config.mlflow.children)
-    log_boundary(client, run, result, register_as=config.mlflow.register_as)
+    try:
+        log_boundary(client, run, result, register_as=config.mlflow.register_as)
+    finally:  # A registry that refuses the model must not cost the run its files.
+        wait_for_report()
+        _log_files(client, run_id, result, records, resolved, recommendation_values(result, recommendation))
     client.set_terminated(run_id)
 
 
@@ -87,6 +89,8 @@ def _metrics(result: Answer, recommendation: Recommendation | None) -> dict[str,
     return {
         "bursts": result.bursts,
         "diverged": NOT_MEASURED,
+        "steps_trained": result.steps_trained,
+        "examples_trained": result.examples_trained,
         **{f"outcomes.{outcome}": count for outcome, count in result.outcomes.items()},
         "edge_learning_rate": verdict.edge_learning_rate,
         "max_safe_learning_rate": verdict.max_safe_learning_rate,

@@ -1,7 +1,7 @@
 """The data on which settings are compared: the workload's validation data, else rows that are set aside."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +17,7 @@ from sweeps.training.burst.passes import Passes
 from sweeps.training.burst.probe import Yardstick, split
 from sweeps.training.data import batches
 from sweeps.training.data.arrays import ArraySource
-from sweeps.training.data.batches import Batch
+from sweeps.training.data.batches import Batch, Run
 from sweeps.training.data.streams import StreamSource
 from sweeps.training.model.built import Built, is_stateful, source_of
 
@@ -46,7 +46,9 @@ class HeldOutData:
         if isinstance(source, ArraySource) and (source.rows or 0) * SHARE >= MIN_ROWS:
             self.kind = "set_aside"
 
-    def train(self, burst: Burst, train: Callable[..., Floats]) -> tuple[Floats, tuple[float, ...]]:
+    def train(
+        self, burst: Burst, train: Callable[..., Floats], *, reshape: Callable[[Iterator[Run]], Iterator[Run]]
+    ) -> tuple[Floats, tuple[float, ...]]:
         """The record of a run on the other data, and the held-out loss at each checkpoint that it reached."""
         source, size, pad = self._built.source, burst.settings.batch_size, burst.mode == "xla"
         if self.kind == "set_aside" and isinstance(source, ArraySource):
@@ -59,7 +61,7 @@ class HeldOutData:
         records: list[Floats] = []
         losses: list[float] = []
         checkpoints = checkpoint_steps(burst.steps)
-        with contextlib.closing(batches.Stretches(runs)) as stretches:
+        with contextlib.closing(batches.Stretches(reshape(runs))) as stretches:
             for step in dict.fromkeys(checkpoints):
                 records.append(train(stretches.until(step), steps=step - stretches.done))
                 if not np.isfinite(records[-1][-1]).all():

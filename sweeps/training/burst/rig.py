@@ -1,7 +1,7 @@
 """A Keras model that is set up for bursts: built and traced once, then reset for each."""
 
 import contextlib
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -27,7 +27,7 @@ from sweeps.training.burst.plain_loop import PlainLoop
 from sweeps.training.burst.probe import Yardstick, make_yardstick
 from sweeps.training.burst.two_calls import SmallBurst, TwoCalls
 from sweeps.training.compat import KERAS_2, keras, path_of
-from sweeps.training.data.batches import Batch, Run, Stretches
+from sweeps.training.data.batches import Batch, Run, Stretches, padded, shaped_like
 from sweeps.training.model import snapshot
 from sweeps.training.model.built import Built
 from sweeps.training.model.clipping import Clipper, own_clipping
@@ -145,21 +145,39 @@ class Rig:
     def begin(self, burst: Burst, stack: contextlib.ExitStack, *, through_fit: bool = False) -> Going:
         """A burst before its first step. It reads its data until `stack` closes."""
         settings, seed, steps, source = burst.settings, burst.seed, burst.steps, self.built.source
-        pad = burst.mode == "xla" and not through_fit
-        runs = source.runs(settings.batch_size, steps, seed, pad=pad)
-        if pad and source.resident and (warmups := self.config.space.warmup_steps):
-            runs = iter([_padded(next(runs), self.config.steps + int(warmups.high))])
-        if not through_fit and self.takes_two_calls(burst.mode):
+        runs = source.runs(settings.batch_size, steps, seed, pad=burst.mode == "xla" and not through_fit)
+        is_long = steps > settings.warmup_steps + self.config.steps
+        if not (through_fit or is_long) and self._compiles_shapes(burst):
+            runs = iter([self._with_room(next(runs))])
+        if not through_fit and self.takes_two_calls(burst.mode) and not is_long:
             return SmallBurst(self.two_calls, next(runs), settings=settings, seed=seed, steps=steps)
         first, start = self._begin(burst)
         loop = self.plain_loop if through_fit else self.loop
         return LargeBurst(
-            stack.enter_context(contextlib.closing(Stretches(runs))),
+            stack.enter_context(
+                contextlib.closing(Stretches(runs if through_fit else self._compiled_already(runs, burst)))
+            ),
             train=partial(loop.train, mode=burst.mode, clipped=settings.clip is not None),
             observe=partial(
                 self.observer.trace, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip
             ),
         )
+
+    def _compiles_shapes(self, burst: Burst) -> bool:
+        """Whether XLA compiles the loop anew for each length of run."""
+        return burst.mode == "xla" and self.built.source.resident and not self.why_plain
+
+    def _with_room(self, run: Run) -> Run:
+        """A burst's run with room for the longest warm-up, so that all lengths share one program."""
+        warmups = self.config.space.warmup_steps
+        return padded(run, self.config.steps + int(warmups.high)) if warmups else run
+
+    def _compiled_already(self, runs: Iterator[Run], burst: Burst) -> Iterator[Run]:
+        """A long run in parts of a burst's shape."""
+        if not self._compiles_shapes(burst) or burst.steps <= burst.settings.warmup_steps + self.config.steps:
+            return runs
+        usual = next(self.built.source.runs(burst.settings.batch_size, self.config.steps, 0, pad=True))
+        return shaped_like(next(runs), self._with_room(usual))
 
     def _finished(self, going: Going, burst: Burst) -> Trace:
         constant_loss = self.yardstick.constant_loss if self.yardstick else None
@@ -173,7 +191,9 @@ class Rig:
         self.choose_arguments(burst)
         settings, first, start = burst.settings, *self._begin(burst)
         record, losses = self.held_out.train(
-            burst, partial(self.loop.train, mode=burst.mode, clipped=settings.clip is not None)
+            burst,
+            partial(self.loop.train, mode=burst.mode, clipped=settings.clip is not None),
+            reshape=partial(self._compiled_already, burst=burst),
         )
         trace = self.observer.trace(
             record, first=first, start=start, batch_size=settings.batch_size, clip=settings.clip
@@ -212,12 +232,6 @@ class Rig:
             return None
         weights = self.built.model.trainable_weights
         return path_of(weights[int(leaders[-1])]) if self.clipper.gradients == len(weights) else None
-
-
-def _padded(run: Run, steps: int) -> Run:
-    """The run with room for so many steps, so that XLA compiles once for every length of warm-up."""
-    more = (0, max(steps - len(run.sizes), 0))
-    return replace(run, rows=np.pad(run.rows, (more, (0, 0))), sizes=np.pad(run.sizes, more, mode="edge"))
 
 
 def _why_plain(model: keras.Model, config: Config) -> str:

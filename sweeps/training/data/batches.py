@@ -32,11 +32,12 @@ class Run:
     start: int
     stop: int
     single: bool = False  # the chunk is the batch of the one step, so nothing need be gathered
+    other_sizes: tuple[int, ...] = ()  # that it is compiled for, so that it shares another run's program
 
     @cached_property
     def batch_sizes(self) -> list[int]:
         """Each size once, largest first. XLA compiles the step for each of them."""
-        return sorted(set(self.sizes.tolist()), reverse=True)
+        return sorted({*self.sizes.tolist(), *self.other_sizes}, reverse=True)
 
 
 class Source(Protocol):
@@ -207,6 +208,21 @@ def _in_order(chunk: Batch, steps: int, *, single: bool) -> Run:
     rows = np.arange(size(chunk), dtype=np.int32).reshape(steps, -1)
     sizes = np.full(steps, rows.shape[1], np.int32)
     return Run(chunk=each(tf.constant, chunk), rows=rows, sizes=sizes, start=0, stop=steps, single=single)
+
+
+def padded(run: Run, steps: int) -> Run:
+    """The run with room for so many steps."""
+    more = (0, max(steps - len(run.sizes), 0))
+    return replace(run, rows=np.pad(run.rows, (more, (0, 0))), sizes=np.pad(run.sizes, more, mode="edge"))
+
+
+def shaped_like(run: Run, other: Run) -> Iterator[Run]:
+    """A long run on the same chunk in parts of the other's shape, so that XLA need not compile again."""
+    steps = len(other.sizes)
+    for start in range(run.start, run.stop, steps):
+        taken = slice(start, min(start + steps, run.stop))
+        part = replace(run, rows=run.rows[taken], sizes=run.sizes[taken], start=0, stop=taken.stop - start)
+        yield padded(replace(part, other_sizes=(*run.batch_sizes, *other.batch_sizes)), steps)
 
 
 class Stretches:
