@@ -17,6 +17,7 @@ from benchmarks.lab import plain_model
 from benchmarks.store import measured
 from benchmarks.workloads import STEPS, Workload
 from stability import Settings
+from sweeps.training.burst.two_calls import SmallBurst
 
 SETTINGS = Settings(learning_rate=0.003, batch_size=32)
 ROUNDS = 9
@@ -57,7 +58,7 @@ def burst_stages(workload: Workload) -> dict[str, float]:
         loop_alone = trainer.loop.train
         stages = {
             "order of rows": (trainer.built.source, "runs"),
-            "restart, probes, loop and check in one call": (trainer.one_call, "train"),
+            "restart, probes, loop and check in two calls": (SmallBurst, "train_to"),
             "restart": (trainer, "restart"),
             "set the settings": (trainer.binders, "set"),
             "loop": (trainer.loop, "train"),

@@ -1,6 +1,7 @@
 """Whole commands by the wall clock. Nothing else should run on the machine meanwhile."""
 
 import contextlib
+import csv
 import json
 import secrets
 import shutil
@@ -14,9 +15,10 @@ from typing import Any
 
 import psutil
 
-from benchmarks import store
+from benchmarks import release, store
 from benchmarks.store import measured
 from benchmarks.workloads import WORKLOADS
+from sweeps.folder import slug
 from sweeps.system.environment import child_environment
 
 ROOT = Path(__file__).parent.parent
@@ -62,11 +64,45 @@ def sweep(name: str, config: dict[str, Any], **variables: str) -> dict[str, floa
     return measured(name, measure)
 
 
+def default_sweep(name: str, target: str, version: str) -> dict[str, float]:
+    """`stability sweep TARGET` in a new folder. The release does not count its checks' examples."""
+
+    def measure() -> dict[str, float]:
+        with tempfile.TemporaryDirectory() as folder:
+            seconds, printed = _sweep_command(target, version, folder)
+            if version == "ours":
+                return {"seconds": seconds, "steps": printed["steps_trained"], "examples": printed["examples_trained"]}
+            with Path(printed["folder"], "bursts.csv").open() as table:
+                examples = sum(int(row["steps"]) * int(row["batch_size"]) for row in csv.DictReader(table))
+        return {"seconds": seconds, "examples": examples}
+
+    return measured(f"command-default-{slug(name)}-{version}", measure)
+
+
+def estimate(name: str, target: str) -> dict[str, float]:
+    def measure() -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            return _sweep_command(target, "ours", folder, "--estimate")[1]
+
+    return measured(f"command-estimate-{slug(name)}", measure)
+
+
+def _sweep_command(target: str, version: str, folder: str, *flags: str) -> tuple[float, Any]:
+    env = {name: value for name, value in child_environment().items() if not name.startswith(("TF_NUM_", "OMP_"))}
+    env["PYTHONPATH"], started = release.python_path(version), time.perf_counter()
+    command = [*STABILITY, "sweep", target, "--json", *flags]
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    if done.returncode > 1:  # 1 says that nothing can be recommended
+        raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
+    return time.perf_counter() - started, json.loads(done.stdout)
+
+
 def _worker_memory(driver: int) -> int:
     sizes = [0]
     for process in psutil.process_iter(["cmdline"]):
         with contextlib.suppress(psutil.Error):
-            is_worker = "".join(process.info["cmdline"] or "").startswith("ray::Impl")
+            line = " ".join(process.info["cmdline"] or "")
+            is_worker = line.startswith("ray::Impl") or "sweeps.cluster.local_host" in line
             if is_worker and driver in (parent.pid for parent in process.parents()):
                 sizes.append(process.memory_info().rss)
     return max(sizes)

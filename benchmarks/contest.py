@@ -62,9 +62,9 @@ def _bisected(workload: Workload, seed: int) -> Edges:
 
 def _range_tested(workload: Workload, seed: int) -> Edges:
     """A range test counts as one burst, so the budget pays for several in each slice."""
-    lab, slices, rates = lab_of(workload), [r.settings for r in scored(workload)], _test_rates(workload)
+    lab, slices, rates = lab_of(workload), [r.settings for r in scored(workload)], test_rates(workload)
     seeds = [seed * 100 + n for n in range(min(BUDGETS) // len(slices))]
-    readings = [[peers.range_test_readings(_range_test(lab, one, n), rates) for n in seeds] for one in slices]
+    readings = [[peers.range_test_readings(range_test(lab, one, n), rates) for n in seeds] for one in slices]
     return {
         name: {min(BUDGETS): [geometric_mean([test[name] for test in one]) for one in readings]}
         for name in readings[0][0]
@@ -79,18 +79,18 @@ PEERS: dict[str, Callable[[Workload, int], Edges]] = {
 }
 
 
-def _test_rates(workload: Workload) -> list[float]:
+def test_rates(workload: Workload) -> list[float]:
     rates = workload.space.learning_rate
     return np.geomspace(rates.low, rates.high, RANGE_TEST_STEPS).tolist()
 
 
-def _range_test(lab: Lab, settings: Settings, seed: int) -> list[float]:
+def range_test(lab: Lab, settings: Settings, seed: int) -> list[float]:
     """The loss of each step while the rate rises across the whole range."""
     trainer, mode, losses = lab.trainer, lab.workload.mode, []
     trainer.start(settings, seed, 0)
     runs = trainer.built.source.runs(settings.batch_size, STEPS, seed, pad=mode == "xla")
     single_steps = (replace(run, start=step, stop=step + 1) for run in runs for step in range(run.start, run.stop))
-    for rate, run in zip(_test_rates(lab.workload), single_steps, strict=False):
+    for rate, run in zip(test_rates(lab.workload), single_steps, strict=False):
         trainer.binders.set(replace(settings, learning_rate=rate), 0)  # no warm-up: the test replaces the schedule
         losses.append(float(trainer.loop.train([run], mode=mode, clipped=settings.clip is not None)[0, 0]))
         if not math.isfinite(losses[-1]):

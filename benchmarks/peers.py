@@ -75,11 +75,16 @@ def classifier_edges(
 
 
 def bisection_bursts(
-    observe: Observe, space: Space, slices: Sequence[Settings], rounds: int, seed: int
+    observe: Observe, space: Space, slices: Sequence[Settings], rounds: int, seed: int, *, steps: float = math.inf
 ) -> list[Observation]:
-    """One burst in each slice for each round. It is handed the very slices on which it is scored."""
+    """One burst in each slice for each round, until it has made so many `steps`.
+
+    It is handed the very slices on which it is scored.
+    """
     observations: list[Observation] = []
     for step in range(rounds):
+        if sum(one.steps or 0 for one in observations) >= steps:
+            break
         rates = bisection_edges(space, observations, len(slices), BISECTION_WIDTHS[1])
         observations += [
             observe(replace(settings, learning_rate=rate), seed * 10**4 + index * 100 + step)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.accuracy import SEEDS, geometric_mean, lab_of, our_boundary, scored
+from benchmarks.accuracy import SEEDS, geometric_mean, lab_of, of_release, our_boundary, scored
 from benchmarks.store import measured
 from benchmarks.workloads import Workload
 
@@ -14,13 +14,16 @@ RUNS_AT_LIMIT = 3
 FIRST_SEED = 5 * 10**6
 
 
-def at_the_limit(workload: Workload) -> dict[str, float]:
+def at_the_limit(workload: Workload, version: str = "ours") -> dict[str, float]:
     """Run bursts at `max_safe_learning_rate` itself, in every slice of every sweep."""
 
     def measure() -> dict[str, float]:
         slices, failed, ratios = scored(workload), [], []
         for seed in SEEDS:
-            limits = our_boundary(workload, seed, BURSTS).max_safe_rates([r.settings for r in slices])
+            if version == "ours":
+                limits = our_boundary(workload, seed, BURSTS).max_safe_rates([r.settings for r in slices])
+            else:
+                limits = of_release(workload)[seed]["limits"]
             for reference, limit in zip(slices, limits, strict=True):
                 for _ in range(RUNS_AT_LIMIT if limit else 0):
                     at_limit = replace(reference.settings, learning_rate=limit)
@@ -36,4 +39,4 @@ def at_the_limit(workload: Workload) -> dict[str, float]:
             "no safe rate": ratios.count(0),
         }
 
-    return measured(f"{workload.name}-limit", measure)
+    return measured(f"{workload.name}-limit-{version}", measure)

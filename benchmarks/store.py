@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,5 +17,7 @@ def measured(name: str, measure: Callable[[], Any]) -> Any:
     path = FOLDER / f"{name}.json"
     if not path.is_file():
         FOLDER.mkdir(parents=True, exist_ok=True)
+        started = time.monotonic()
         write_whole(path, json.dumps(measure()))
+        print(f"Measured {name} in {time.monotonic() - started:.0f} s.", file=sys.stderr)
     return json.loads(path.read_text())

@@ -31,13 +31,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _name(workload: Workload) -> str:
+def name_of(workload: Workload) -> str:
     return workload.name + " (held out)" * workload.held_out
 
 
 def _names(workloads: Sequence[Workload]) -> list[str]:
     """Where all are asked for, those without reference edges too."""
-    return [workload.name for workload in workloads] if len(workloads) < len(WORKLOADS) else list(splits.BUILDS)
+    names = [workload.name for workload in workloads] if len(workloads) < len(WORKLOADS) else splits.BUILDS
+    return [name for name in names if name in splits.BUILDS]
 
 
 def our_accuracy(workloads: Sequence[Workload]) -> Iterator[str]:
@@ -46,7 +47,9 @@ def our_accuracy(workloads: Sequence[Workload]) -> Iterator[str]:
         found = accuracy.ours(workload)
         errors = [f"{found[f'error {n}']:.3f}" for n in accuracy.BUDGETS]
         held = [f"{found[f'held {n}']:.0%}" for n in accuracy.BUDGETS]
-        rows.append([_name(workload), *errors, *held, f"{found['bias']:.2f}", f"{references.own_error(workload):.3f}"])
+        rows.append(
+            [name_of(workload), *errors, *held, f"{found['bias']:.2f}", f"{references.own_error(workload):.3f}"]
+        )
     header = ["workload", "error, 128", "error, 256", "interval holds, 128", "interval holds, 256"]
     yield table([*header, "ours over the reference, 256", "reference's own error"], rows)
 
@@ -67,7 +70,7 @@ def peer_accuracy(workloads: Sequence[Workload]) -> Iterator[str]:
     ]
     cells = [f"over {max(accuracy.BUDGETS)}" if most == math.inf else f"{least} to {most}" for least, most in needed]
     rows.append(["Bursts that the best peer needs to match ours at 128", "", *cells])
-    yield table(["method", "bursts", *map(_name, workloads)], rows)
+    yield table(["method", "bursts", *map(name_of, workloads)], rows)
 
 
 def safe_rates(workloads: Sequence[Workload]) -> Iterator[str]:
@@ -76,7 +79,13 @@ def safe_rates(workloads: Sequence[Workload]) -> Iterator[str]:
         found = safety.at_the_limit(workload)
         diverged = f"{found['diverged']} of {found['runs']} ({found['diverged'] / found['runs']:.1%})"
         rows.append(
-            [_name(workload), diverged, f"{found['ratio']:.2f}", f"{found['at least half']:.0%}", found["no safe rate"]]
+            [
+                name_of(workload),
+                diverged,
+                f"{found['ratio']:.2f}",
+                f"{found['at least half']:.0%}",
+                found["no safe rate"],
+            ]
         )
     header = [
         "workload",
@@ -125,7 +134,7 @@ def horizon_drift(workloads: Sequence[Workload]) -> Iterator[str]:
     for workload in workloads:
         found = drift.factors(workload)
         ours = [f"{factor or math.nan:.2f} ({low:.2f} to {high:.2f})" for factor, low, high in found["ours"]]
-        rows.append([_name(workload), f"{found['brute force']:.2f}" if found["brute force"] else "none found", *ours])
+        rows.append([name_of(workload), f"{found['brute force']:.2f}" if found["brute force"] else "none found", *ours])
     yield table(["workload", "brute force", *(f"sweep {seed}" for seed in drift.SEEDS)], rows)
 
 

@@ -23,7 +23,10 @@ SPACE = {
     "batch_size": tune.choice([8, 32, 128]),
     "init_scale": tune.loguniform(0.25, 4),
     "clip": tune.loguniform(0.1, 10),
+    "clipped": tune.choice([True, False]),
 }
+# A threshold that no gradient reaches. Infinity would make `clip_by_global_norm` give NaN.
+NO_CLIP = 1e30
 
 
 class Usual(tune.Trainable):
@@ -42,7 +45,8 @@ class Usual(tune.Trainable):
         model = self.keras.models.clone_model(self.model)
         for layer in model.layers:
             layer.kernel.assign(layer.kernel * self.config["init_scale"])
-        optimizer = self.keras.optimizers.Adam(self.config["learning_rate"], global_clipnorm=self.config["clip"])
+        clip = self.config["clip"] if self.config["clipped"] else None
+        optimizer = self.keras.optimizers.Adam(self.config["learning_rate"], global_clipnorm=clip)
         model.compile(optimizer, self.model.loss)
         return model
 
@@ -76,7 +80,7 @@ class Tuned(Usual):
         self.model.set_weights([drawn(tuple(weight.shape)) for weight in self.model.weights])
         self.model.optimizer.set_weights(self.unused)
         self.model.optimizer.learning_rate = self.config["learning_rate"]
-        self.clip.assign(self.config["clip"])
+        self.clip.assign(self.config["clip"] if self.config["clipped"] else NO_CLIP)
         return self.model
 
 

@@ -29,11 +29,18 @@ def command_environment(**variables):
     return kept | {name: os.fspath(value) for name, value in variables.items()}
 
 
-def stability(*arguments, cwd, env=None, timeout=900):
-    """Run the command as a user would."""
+def stability(*arguments, cwd, env=None, timeout=900, together=False):
+    """Run the command as a user would. With `together`, both its streams are in `stdout`, in order."""
+    errors = subprocess.STDOUT if together else subprocess.PIPE
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(
-        command, cwd=cwd, env=env or command_environment(), capture_output=True, text=True, timeout=timeout
+        command,
+        cwd=cwd,
+        env=env or command_environment(),
+        stdout=subprocess.PIPE,
+        stderr=errors,
+        text=True,
+        timeout=timeout,
     )
 
 

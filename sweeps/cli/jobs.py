@@ -58,6 +58,7 @@ def submit(
     partition: Annotated[str | None, _for_slurm("NAME", "Default: Slurm's.")] = None,
     sbatch: Annotated[list[str] | None, _for_slurm("OPTION", "Any other, as --sbatch=--mem=32G. Repeatable.")] = None,
     as_json: options.Json = False,
+    quick: running.Quick = False,
 ) -> None:
     """Run a sweep as a job on a Ray cluster or on Slurm."""
     from sweeps.cluster.ray_jobs import dashboard_address
@@ -79,10 +80,13 @@ def submit(
         raise InputError("The flags for nodes, time limit, partition and sbatch are Slurm's. Add --slurm.")
     changes = {"bursts": bursts, "workers": workers, "time_budget_seconds": time_budget, "drift_runs": drift_runs}
     fixed = {"steps": steps, "seed": seed, "args": args or None, "fit": fit, "ignore_findings": ignore_findings or None}
+    fixed["quick"] = quick or None
     if not resume:
         order = submitting.Order(job=load_job(target, changes | fixed), out=out)
     elif out or any(value is not None for value in fixed.values()):
-        raise InputError("A resumed sweep keeps its folder, arguments, steps, seed and checks. Leave those flags out.")
+        raise InputError(
+            "A resumed sweep keeps its folder, arguments, kind, steps, seed and checks. Leave those flags out."
+        )
     else:
         order = submitting.Order.resuming(find_folder(target, refresh=False), changes)
 

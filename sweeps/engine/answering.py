@@ -16,8 +16,8 @@ from sweeps.report.result import Result
 from sweeps.tasks import Phase, Profile, Trained
 
 QUICK_NOTE = (
-    "This quick sweep varied only the rate, and made no long run. Sweep without --quick for the other settings, "
-    "or confirm its advice with `stability recommend --confirm`."
+    "This quick sweep varied only the rate. Its few bursts can miss failures that come late or at every rate: "
+    "`stability recommend --confirm` tries long runs, and a sweep without --quick the other settings."
 )
 
 

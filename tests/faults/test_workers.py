@@ -82,7 +82,7 @@ def test_a_batch_size_that_runs_out_of_memory_is_an_error_and_is_not_recommended
 
 
 def test_a_sweep_of_nothing_but_errors_stops_early_with_the_traceback_and_no_token(tmp_path):
-    with Project(tmp_path, workers=1, bursts=500) as project:
+    with Project(tmp_path, workers=2, bursts=500) as project:
         project.order("raise")
         hold = project.order("hold", 1)
         driver = project.start("sweep", "sweep.yaml")

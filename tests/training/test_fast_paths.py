@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stability import Outcome, Settings, label
+from sweeps.tasks import EARLY_END_RULE, Burst, Phase
 from sweeps.training.data import arrays, batches
 from sweeps.training.data.arrays import ArraySource
 from tests.training.plain import burst, confirmation, trainer_for
@@ -93,3 +94,31 @@ def test_text_is_read_in_chunks_because_its_size_is_unknown():
     (run,) = source.runs(1, 3, 0, pad=False)
     assert not source.resident
     assert run.chunk[0].numpy()[run.rows].tolist() == [[b"a"], [b"bc"], [b"a"]]
+
+
+@pytest.mark.parametrize(("trainer", "mode"), [("auto", "xla"), ("auto", "graph"), ("plain", "graph")])
+def test_a_dead_burst_ends_early_and_a_look_changes_no_other(trainer, mode):
+    def build():
+        hidden = (keras.layers.Dense(12, "relu"), keras.layers.Dropout(0.2), keras.layers.Dense(12, "relu"))
+        model = keras.Sequential([keras.Input((6,)), *hidden, keras.layers.Dense(3)])
+        return forms.compiled(model, keras.optimizers.Adam(beta_1=0.5)), forms.table()
+
+    rig = trainer_for(build, trainer=trainer)
+    for rate, outcome in ((1.0, Outcome.COLLAPSED), (1e-6, Outcome.SLOW), (0.02, Outcome.STABLE)):
+        task = Burst(
+            number=0,
+            phase=Phase.SEARCH,
+            settings=Settings(learning_rate=rate, batch_size=50),
+            seed=1,
+            steps=200,
+            mode=mode,
+        )
+        early, whole = rig.burst(task), rig.burst(replace(task, rule=EARLY_END_RULE - 1))
+        assert (label(early), label(whole), len(whole.losses)) == (outcome, outcome, 200)
+        assert len(early.losses) <= 100 if outcome.diverged else asdict(early.probe) == asdict(whole.probe)
+        np.testing.assert_array_equal(early.losses, whole.losses[: len(early.losses)])
+
+
+def test_a_long_run_in_parts_of_a_bursts_shape_trains_as_in_one_piece():
+    parts, whole = (burst(trainer_for(forms.sequential, steps=n), CLIPPED, steps=50, mode="xla") for n in (20, 50))
+    np.testing.assert_array_equal(parts.losses, whole.losses)

@@ -1,0 +1,151 @@
+"""One worker runs without Ray, and is looked after as Ray's are. Ray takes over where more workers pay."""
+
+import os
+import re
+import signal
+from dataclasses import replace
+
+import pytest
+
+from stability import Settings
+from sweeps.cluster import RayPool, cards, local_pool, pool_here
+from sweeps.cluster.leases import MAX_ATTEMPTS, Leases
+from sweeps.cluster.local_pool import GrowingPool, LocalPool
+from sweeps.cluster.messages import Place
+from sweeps.engine.runs import burst_seed
+from sweeps.folder import SweepFolder
+from sweeps.project.job import load_job
+from sweeps.system.processes import Identity
+from sweeps.tasks import Burst, Phase, Reply
+from tests.faults.project import MARK, Project, wait_until
+from tests.support import QUADRATIC
+
+SETTINGS = Settings(learning_rate=0.1, batch_size=32)
+
+
+def bursts(*numbers):
+    return [
+        Burst(number=n, phase=Phase.SEARCH, settings=SETTINGS, seed=burst_seed(0, n), steps=200, mode="eager")
+        for n in numbers
+    ]
+
+
+def answers(pool, tasks):
+    pool.submit(tasks)
+    replies = []
+    wait_until(lambda: replies.extend(pool.receive(0.1)) or len(replies) >= len(tasks), "the replies", pause=0)
+    return sorted(replies, key=lambda reply: reply.task.number)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    with Project(tmp_path, burst_timeout_seconds=1) as project:
+        monkeypatch.chdir(project.path)
+        monkeypatch.setenv(MARK, project.mark)
+        monkeypatch.setenv("SPT_NOENV", "1")
+        yield project
+
+
+@pytest.mark.parametrize(
+    ("target", "config", "visible", "expected"),
+    [
+        ("digits", {}, [], RayPool),
+        ("digits", {"quick": True}, [], LocalPool),
+        ("digits", {"workers": 1}, [], LocalPool),
+        ("digits", {}, ["0"], LocalPool),
+        ("digits", {"workers_per_gpu": 2}, ["0"], RayPool),
+        ("digits", {}, ["0", "1"], RayPool),
+        ("digits", {"workers": 1}, None, RayPool),
+        (QUADRATIC, {}, [], GrowingPool),
+        (QUADRATIC, {"workers": 2}, [], RayPool),
+    ],
+)
+def test_ray_starts_only_for_several_workers(tmp_path, monkeypatch, target, config, visible, expected):
+    monkeypatch.setattr(local_pool, "visible_cards", lambda: visible)
+    assert type(pool_here(load_job(target, config), SweepFolder(tmp_path))) is expected
+
+
+@pytest.mark.parametrize(
+    ("named", "listed", "expected"), [(None, 2, ["0", "1"]), ("3", 4, ["3"]), ("-1", 4, []), ("0", 0, [])]
+)
+def test_the_cards_are_those_that_a_worker_would_see(monkeypatch, named, listed, expected):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES") if named is None else monkeypatch.setenv("CUDA_VISIBLE_DEVICES", named)
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    monkeypatch.setattr(cards, "free_memory", lambda: [1000] * listed)
+    monkeypatch.setattr(cards, "DRIVER_FILES", ())
+    assert cards.visible_cards() == expected
+
+
+def test_a_lone_worker_that_dies_or_hangs_is_replaced_and_its_last_words_are_kept(project, monkeypatch):
+    for order, burst in (("crash-once", 1), ("crash", 2), ("hang", 3)):
+        project.order(order, burst)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    with LocalPool(load_job("sweep.yaml"), folder := SweepFolder(project.path), gpus=["3"]) as pool:
+        replies = answers(pool, bursts(0, 1, 2, 3, 4))
+    assert [reply.trace is not None for reply in replies] == [True, True, False, False, True]
+    assert [len({start["pid"] for start in project.starts(n)}) for n in (1, 2, 3)] == [2, MAX_ATTEMPTS, MAX_ATTEMPTS]
+    assert {(one["CUDA_VISIBLE_DEVICES"], one["TF_FORCE_GPU_ALLOW_GROWTH"]) for one in project.starts()} == {
+        ("3", "true")
+    }
+    assert replies[0].worker.endswith(":gpu3")
+    log = folder.log.read_text()
+    assert list(map(int, re.findall(r"chatter (\d{100})\n", log))) == list(range(50_000))
+    assert re.search(r'(?s)Segmentation fault.*Timeout \([^*]*train.py", line \d+ in _obey', log)
+    project.assert_no_process_is_left()
+
+
+def test_a_lone_worker_ends_with_a_driver_that_is_killed(project):
+    hold = project.order("hold", 0)
+    driver = project.start("sweep", "sweep.yaml", "--workers", 1)
+    project.reach(hold, driver)
+    os.kill(project.starts(0)[0]["pid"], signal.SIGSTOP)
+    driver.kill()
+    project.assert_no_process_is_left()
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="One core has room for one worker")
+def test_ray_takes_over_when_much_work_is_left_and_each_burst_is_answered_once(project):
+    job, folder = load_job("sweep.yaml", {"burst_timeout_seconds": 600}), SweepFolder(project.path)
+    with GrowingPool(LocalPool(job, folder), ray := RayPool(job, folder)) as pool:
+        (first,) = answers(pool, bursts(0))
+        pool.expect(1.0)
+        assert pool.working == 1 < pool.workers
+        hold = project.order("hold", 1)
+        pool.submit(bursts(1, 2, 3))
+        pool.expect(3600.0)
+        later = []
+        wait_until(lambda: later.extend(pool.receive(0.1)) or len(later) == 2, "Ray's replies")
+        hold.unlink()
+        wait_until(lambda: later.extend(pool.receive(0.1)) or len(later) == 3, "the first worker's last reply")
+        later += answers(pool, [replace(bursts(0)[0], number=4)])
+        assert ray.ready and pool.working == pool.workers
+        with pytest.raises(ProcessLookupError):
+            wait_until(lambda: os.kill(project.starts(0)[0]["pid"], 0), "the first worker's end", seconds=10)
+    assert sorted((r.task.number, r.worker == first.worker) for r in later) == [
+        (1, True),
+        (2, False),
+        (3, False),
+        (4, False),
+    ]
+    assert later[-1].trace.losses.tolist() == first.trace.losses.tolist() and later[-1].threads == first.threads
+    project.assert_no_process_is_left()
+
+
+def test_a_batch_size_stays_with_the_worker_that_compiled_it_while_others_have_work():
+    leases = Leases()
+    for name in "ab":
+        leases.join(name, Place(node="n", name=name, process=Identity.own(), output=""))
+        leases.ready(name, None)
+    sizes = (8, 128, 128, 8, 8)
+    leases.put(
+        [
+            replace(one, mode="xla", settings=replace(SETTINGS, batch_size=size))
+            for one, size in zip(bursts(*range(5)), sizes, strict=True)
+        ]
+    )
+    given = []
+    for name in "ababb":
+        (task,) = leases.lease(name, 1)
+        leases.answer(name, [Reply(task=task)])
+        given.append(task.settings.batch_size)
+    assert given == [8, 128, 8, 128, 8]
