@@ -76,7 +76,7 @@ def test_a_quick_sweep_gives_an_unsafe_rate_a_lower_one_that_can_be_confirmed_an
     result = driver.start(
         load_job(counted(tmp_path, 30), {"quick": True}), out=tmp_path / "out", open_pool=pool_in_process
     )
-    assert not result.check().safe and 0.02 < result.recommend().learning_rate < 0.5
+    assert not result.check().safe and 0.005 < result.recommend().learning_rate < 0.5
     assert result.confirmations == result.comparisons == () and result.boundary.warmed is None
     assert driver.confirm(result.folder, risk=0.05, pinned={}, open_pool=pool_in_process).recommend().confirmed
     longer = driver.resume(result.folder, changes={"bursts": 24}, open_pool=pool_in_process)

@@ -104,7 +104,7 @@ def test_a_dead_burst_ends_early_and_a_look_changes_no_other(trainer, mode):
         return forms.compiled(model, keras.optimizers.Adam(beta_1=0.5)), forms.table()
 
     rig = trainer_for(build, trainer=trainer)
-    for rate, outcome in ((1.0, Outcome.COLLAPSED), (1e-6, Outcome.SLOW), (0.02, Outcome.STABLE)):
+    for rate, outcome in ((3.0, Outcome.COLLAPSED), (1e-6, Outcome.SLOW), (0.02, Outcome.STABLE)):
         task = Burst(
             number=0,
             phase=Phase.SEARCH,
@@ -115,7 +115,10 @@ def test_a_dead_burst_ends_early_and_a_look_changes_no_other(trainer, mode):
         )
         early, whole = rig.burst(task), rig.burst(replace(task, rule=EARLY_END_RULE - 1))
         assert (label(early), label(whole), len(whole.losses)) == (outcome, outcome, 200)
-        assert len(early.losses) <= 100 if outcome.diverged else asdict(early.probe) == asdict(whole.probe)
+        if outcome.diverged:
+            assert len(early.losses) in task.looks
+        else:
+            assert_same(early, whole)
         np.testing.assert_array_equal(early.losses, whole.losses[: len(early.losses)])
 
 

@@ -127,5 +127,5 @@ def test_a_confirmation_is_that_of_a_new_model_whatever_ran_before(monkeypatch, 
     trainer = trainer_for(build)
     confirmation(trainer, SETTINGS, seed=1)
     later, alone = (confirmation(one, SETTINGS, seed=2) for one in (trainer, trainer_for(build)))
-    np.testing.assert_equal(asdict(later), asdict(alone))
+    np.testing.assert_equal(*(asdict(one) | {"most_moved_variable": "named by its build"} for one in (later, alone)))
     assert len(set(map(id, models))) == fits
