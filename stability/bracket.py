@@ -83,7 +83,7 @@ def _follow_up(observations: Sequence[Observation], tried: Sequence[float]) -> l
         wanted.append(math.sqrt(below * failures[0]))
     elif not learned:
         # Nothing learned yet: the window may lie between two rates that both looked too slow.
-        gaps = itertools.pairwise(rate for rate in tried if failures[0] / DEPTH <= rate <= survivor)
+        gaps = itertools.pairwise(max(rate, failures[0] / DEPTH) for rate in tried if rate <= survivor)
         wanted += [math.sqrt(low * high) for low, high in gaps if high / low > TIGHT]
     if not wanted and tried[0] > failures[0] / DEPTH * 1.1:
         wanted.append(float(f"{failures[0] / DEPTH:.1g}") / (1 if tried[0] > failures[0] / DEPTH * 2 else STRIDE))

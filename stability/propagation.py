@@ -21,6 +21,8 @@ DAMPING = 0.6
 MAX_SWEEPS = 30
 # A shape's fit has settled when no edge moves by more than this share of its standard deviation.
 SETTLED = 0.04
+# Among more shapes than this, those that have settled rest while the others go on.
+FEW_SHAPES = 32
 # Shapes are fitted in groups whose arrays hold about this many numbers, to bound memory.
 GROUP_NUMBERS = 2_000_000
 
@@ -105,7 +107,8 @@ class Problem:
             moving = np.max(np.abs(mean[at] - before) / np.sqrt(variance[at]), axis=1) >= SETTLED
             if not moving.any() or sweep == MAX_SWEEPS - 1:
                 break
-            at, first, second = at[moving], first[moving], second[moving]
+            if len(shapes) > FEW_SHAPES:
+                at, first, second = at[moving], first[moving], second[moving]
             # An outlier would widen the posterior; its site keeps the mean's shift and no precision.
             wanted = np.maximum(-second / np.maximum(1 + second * cavity_variance[at], 1e-9), 0)
             wanted_shift = wanted * (cavity_mean[at] + cavity_variance[at] * first) + first

@@ -63,14 +63,14 @@ class Proposer:
         self._points = SobolPoints(seed, len(space.names))
         self._fitter = EdgeFitter(space, seed=seed)
         self._posterior: Posterior | None = None
-        self._failing: dict[int, list[float]] = {}
+        self._failing: dict[int, list[Observation]] = {}
         self._crashes: Evidence | None = None
         self._lone_crashes: list[Settings] = []
 
     def learn(self, observations: Sequence[Observation]) -> None:
         """Refit to all the observations so far."""
         self._failing = {
-            e.batch_size: [o.settings.learning_rate for o in observations if o.settings.batch_size == e.batch_size]
+            e.batch_size: [o for o in observations if o.settings.batch_size == e.batch_size]
             for e in failing_batch_sizes(observations)
         }
         used = [
@@ -103,7 +103,7 @@ class Proposer:
             return settings
         if tried := self._failing.get(settings.batch_size):
             if len(tried) < MAX_RETRIES:
-                return self._with_rate(settings, math.log(min(tried) / RETRY_FACTOR))
+                return self._with_rate(settings, _retry(tried))
             if working := [int(size) for size in self._space.batch_size.points if size not in self._failing]:
                 settings = replace(settings, batch_size=working[index % len(working)])
 
@@ -124,6 +124,15 @@ class Proposer:
     def _with_rate(self, settings: Settings, log_rate: float) -> Settings:
         rates = self._space.learning_rate
         return replace(settings, learning_rate=min(max(float(f"{math.exp(log_rate):.4g}"), rates.low), rates.high))
+
+
+def _retry(tried: Sequence[Observation]) -> float:
+    """The first log rate below all failures that no burst has run near. Those at the very bottom were only too slow."""
+    ran = np.log([one.settings.learning_rate for one in tried])
+    rate = min(rate for rate, one in zip(ran, tried, strict=True) if one.outcome is not Outcome.SLOW)
+    while (np.abs(ran - rate) < math.log(RETRY_FACTOR) / 2).any():
+        rate -= math.log(RETRY_FACTOR)
+    return float(rate)
 
 
 def _lone_crashes(observations: Sequence[Observation], evidence: Evidence) -> list[Settings]:

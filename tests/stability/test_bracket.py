@@ -1,6 +1,7 @@
 import pytest
 
-from stability import Axis, Observation, Outcome, Settings, bracket
+from stability import Axis, Observation, Outcome, Settings, Space
+from stability.proposal import Proposer
 
 
 def bracketed(outcome_at, allowed=None):
@@ -37,3 +38,23 @@ def test_bracketing_ends_without_an_edge_and_keeps_to_a_given_range(outcome, all
         (allowed or bracket.RATE_LIMITS).contains(o.settings.learning_rate)
         for o in bracketed(lambda _: outcome, allowed)
     )
+
+
+def test_a_window_between_a_slow_bottom_and_a_harmless_looking_top_is_found():
+    """The range's middle did not learn and showed no harm, so both it and the bottom look too slow."""
+
+    def observed(rate):
+        outcome = Outcome.NON_FINITE if rate > 0.5 else Outcome.STABLE if 3e-3 < rate < 0.2 else Outcome.SLOW
+        return Observation(settings=Settings(learning_rate=rate, batch_size=32), outcome=outcome)
+
+    allowed, tried = Axis.between(1e-4, 1e3), []
+    while rates := next_rates(tried, start=0.01, allowed=allowed):
+        tried += map(observed, rates)
+    assert Outcome.STABLE in {one.outcome for one in tried}
+
+    pinned = {"init_scale": Axis.of(1.0), "clip": Axis.of(None)}
+    proposer = Proposer(Space(learning_rate=allowed, batch_size=Axis.of(32, 128), **pinned))
+    learned = Observation(settings=Settings(learning_rate=0.1, batch_size=128), outcome=Outcome.STABLE)
+    proposer.learn([learned, *map(observed, (1e-4, 0.6, 2, 1e3))])
+    retried = [one for one in map(proposer.propose, range(8)) if one.batch_size == 32]
+    assert {observed(one.learning_rate).outcome for one in retried} == {Outcome.STABLE}
