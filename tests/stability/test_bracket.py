@@ -1,6 +1,6 @@
 import pytest
 
-from stability import Axis, Observation, Outcome, Settings, Space
+from stability import Axis, Observation, Outcome, Settings, Space, bracket
 from stability.proposal import Proposer
 
 
@@ -48,7 +48,7 @@ def test_a_window_between_a_slow_bottom_and_a_harmless_looking_top_is_found():
         return Observation(settings=Settings(learning_rate=rate, batch_size=32), outcome=outcome)
 
     allowed, tried = Axis.between(1e-4, 1e3), []
-    while rates := next_rates(tried, start=0.01, allowed=allowed):
+    while rates := bracket.next_rates(tried, start=0.01, allowed=allowed):
         tried += map(observed, rates)
     assert Outcome.STABLE in {one.outcome for one in tried}
 
