@@ -73,6 +73,7 @@ def test_a_quick_sweep_finds_the_edge_at_your_settings_and_answers_before_it_pub
 
 def test_a_quick_sweep_gives_an_unsafe_rate_a_lower_one_that_can_be_confirmed_and_extended(tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "Publisher", Unpublished)
+    monkeypatch.chdir(tmp_path)
     result = driver.start(
         load_job(counted(tmp_path, 30), {"quick": True}), out=tmp_path / "out", open_pool=pool_in_process
     )

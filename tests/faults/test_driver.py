@@ -46,7 +46,7 @@ def test_ctrl_c_while_the_libraries_load_gives_no_traceback(tmp_path):
 
 
 def test_a_sweep_killed_or_stopped_at_every_stage_resumes_with_nothing_lost(tmp_path):
-    with Project(tmp_path, workers=1) as project:
+    with Project(tmp_path, workers=2) as project:
         kept = []
 
         def hold_at(hold, *command):

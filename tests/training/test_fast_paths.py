@@ -109,7 +109,7 @@ def test_a_dead_burst_ends_early_and_a_look_changes_no_other(trainer, mode):
             number=0,
             phase=Phase.SEARCH,
             settings=Settings(learning_rate=rate, batch_size=50),
-            seed=1,
+            seed=3,
             steps=200,
             mode=mode,
         )
