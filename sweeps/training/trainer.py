@@ -92,8 +92,8 @@ class KerasTrainer(Rig):
 
     def _another(self, seed: int) -> Built:
         """A new build, without its optimizer's state. The device holds one model at a time, and briefly its weights."""
-        if self._shared is not None:
-            self.park(but=self._shared)
+        # Until a second build has shown which weights are shared, only the optimizer's state is sure not to be.
+        self.park(but=set(map(id, self.built.model.weights)) if self._shared is None else self._shared)
         built = build_workload(self.build, seed=seed, like=self.built, with_optimizer=False)
         self._shared = set(map(id, state_of(built.model))) & set(map(id, self.restart.variables))
         self.park(but=self._shared)
