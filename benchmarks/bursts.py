@@ -59,7 +59,7 @@ def burst_stages(workload: Workload) -> dict[str, float]:
         stages = {
             "order of rows": (trainer.built.source, "runs"),
             "restart, probes, loop and check in two calls": (SmallBurst, "train_to"),
-            "restart": (trainer, "restart"),
+            "restart": (type(trainer.restart), "__call__"),
             "set the settings": (trainer.binders, "set"),
             "loop": (trainer.loop, "train"),
             "probes": (trainer.observer, "measure"),
