@@ -22,7 +22,7 @@ from sweeps.training.burst.mode_choice import choose_mode, step_seconds
 from sweeps.training.burst.rig import Rig
 from sweeps.training.checks import diagnose_model
 from sweeps.training.compat import accumulation_steps, keras
-from sweeps.training.data.streams import FUNCTION_HINT
+from sweeps.training.data.reader import FUNCTION_HINT
 from sweeps.training.model import snapshot
 from sweeps.training.model.built import OWN_LOOP_HINT, Build, Built, build_from_call, build_workload, is_stateful
 from sweeps.training.model.fit_call import FitCall

@@ -21,7 +21,8 @@ from sweeps.training.compat import PyDataset, batch_count
 from sweeps.training.data import batches
 from sweeps.training.data.arrays import ArraySource
 from sweeps.training.data.batches import Batch
-from sweeps.training.data.streams import StreamSource, is_empty
+from sweeps.training.data.reader import is_empty
+from sweeps.training.data.streams import StreamSource
 
 # Arrays are scanned in chunks of about this size.
 CHUNK_BYTES = 4 * 2**20
