@@ -166,6 +166,8 @@ def _compare(config: Config, runs: Runs, ledger: Ledger, result: Result, risk: f
     _run_all(config, runs, ledger, result, pins, examples, list(dict.fromkeys([*shortlist, *shown])), seeds=1)
     finalists = updated(config, runs, ledger, result).adviser(risk=risk, pinned=pins).finalists()
     for seeds in range(2, runs.compare_seeds + 1):
+        if not finalists:
+            break
         _run_all(config, runs, ledger, result, pins, examples, finalists, seeds=seeds)
         if comparison := updated(config, runs, ledger, result).comparison(pins):
             finalists = comparison.on_first(seeds).undecided(finalists)

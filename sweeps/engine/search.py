@@ -86,13 +86,10 @@ def _in_doubt(own: Settings, space: Space, observations: Sequence[Observation], 
         return False
     settled = reconcile(observations, constant_loss=config.constant_loss)
     # A rough fit is enough where the settings lie far below the edge, as most do.
-    measured = [one for one in settled if one.outcome is not Outcome.ERROR]
-    rough = EdgeFitter(space, seed=config.seed).fit(measured, ROUGH)
-    if (
-        len(measured) == len(settled)
-        and rough.risks([replace(own, learning_rate=FAR_BELOW * own.learning_rate)]).max() < CLEARLY_SAFE
-    ):
-        return False
+    if all(one.outcome is not Outcome.ERROR for one in settled):
+        rough = EdgeFitter(space, seed=config.seed).fit(settled, ROUGH)
+        if rough.risks([replace(own, learning_rate=FAR_BELOW * own.learning_rate)]).max() < CLEARLY_SAFE:
+            return False
     boundary = Boundary.fit(space, settled, seed=config.seed)
     verdict = boundary.check(own, risk=CLEARLY_SAFE)
     return boundary.covers(own) and not verdict.safe and (verdict.risk or 0.0) < CLEARLY_UNSAFE

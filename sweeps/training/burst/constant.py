@@ -80,8 +80,7 @@ def fit_constant(model: keras.Model, spec: Batch, sample: Sequence[Batch], examp
         return passes(data)
 
     def evaluate(constants: Sequence[Any], data: Sequence[Batch]) -> tuple[float, list[Any]]:
-        with np.errstate(invalid="ignore"):
-            mean = np.average(rows_at(constants, data), axis=0, weights=list(map(batches.size, data)))
+        mean = batches.mean_over(rows_at(constants, data), data)
         return float(mean[0]), [tf.constant(slope, tf.float32) for slope in np.split(mean[1:], splits)]
 
     def activated(free: tf.Tensor) -> list[tf.Tensor]:

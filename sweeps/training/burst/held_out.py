@@ -67,7 +67,7 @@ class HeldOutData:
                 if not np.isfinite(records[-1][-1]).all():
                     break
                 parts = self._observer.plain_losses(examples, evaluate)
-                loss = float(np.average(parts, weights=list(map(batches.size, examples))))
+                loss = float(batches.mean_over(parts, examples))
                 losses += [loss] * checkpoints.count(step)
         return np.concatenate(records), tuple(losses)
 

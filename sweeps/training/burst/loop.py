@@ -124,9 +124,8 @@ class Loop:
             chunk = [tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) for spec in batches.leaves(self._spec)]
             function = tf.function(loop, jit_compile=mode == "xla", autograph=False)
             traced = function.get_concrete_function(*plan, *chunk)
-            if (
-                mode == "xla"
-            ):  # Called from a graph, it shares its compiled programs with the other graphs that call it.
+            if mode == "xla":
+                # Called from a graph, it shares its compiled programs with the other graphs that call it.
                 traced = tf.function(traced.__call__, autograph=False).get_concrete_function(*plan, *chunk)
             self._loops[step, compiled_sizes] = traced
         return self._loops[step, compiled_sizes]

@@ -60,8 +60,7 @@ class Observer:
 
     def averaged(self, rows: Floats) -> Floats:
         """A measure, from those of the probe's batches."""
-        with np.errstate(invalid="ignore"):
-            return np.asarray(np.average(rows.astype(float), axis=0, weights=list(map(batches.size, self._examples))))
+        return np.asarray(batches.mean_over(rows.astype(float), self._examples))
 
     def settled_losses(self, groups: Sequence[Batch], batch_size: int | None = None) -> Floats:
         """The loss on each group of examples, measured as the probe is."""

@@ -51,9 +51,7 @@ def make_yardstick(built: Built, batch_size: int) -> Yardstick | None:
             split(data, exact or size, whole=bool(exact)) for data in (_spread_over_targets(source), source.sample())
         )
         constant = fit_constant(model, source.spec, sample, examples[0])
-        if constant is None:
-            return None
-        if not math.isfinite(loss := float(np.average(constant(examples), weights=list(map(batches.size, examples))))):
+        if constant is None or not math.isfinite(loss := float(batches.mean_over(constant(examples), examples))):
             return None
         groups, constants = _groups(source, constant, exact or size, exact=bool(exact))
         if has_own_step(model) and not _step_uses_compute_loss(model, examples[0]):

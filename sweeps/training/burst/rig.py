@@ -146,7 +146,7 @@ class Rig:
         """A burst before its first step. It reads its data until `stack` closes."""
         settings, seed, steps, source = burst.settings, burst.seed, burst.steps, self.built.source
         runs = source.runs(settings.batch_size, steps, seed, pad=burst.mode == "xla" and not through_fit)
-        is_long = steps > settings.warmup_steps + self.config.steps
+        is_long = self._is_long(burst)
         if not (through_fit or is_long) and self._compiles_shapes(burst):
             runs = iter([self._with_room(next(runs))])
         if not through_fit and self.takes_two_calls(burst.mode) and not is_long:
@@ -163,6 +163,9 @@ class Rig:
             ),
         )
 
+    def _is_long(self, burst: Burst) -> bool:
+        return burst.steps > burst.settings.warmup_steps + self.config.steps
+
     def _compiles_shapes(self, burst: Burst) -> bool:
         """Whether XLA compiles the loop anew for each length of run."""
         return burst.mode == "xla" and self.built.source.resident and not self.why_plain
@@ -174,7 +177,7 @@ class Rig:
 
     def _compiled_already(self, runs: Iterator[Run], burst: Burst) -> Iterator[Run]:
         """A long run in parts of a burst's shape."""
-        if not self._compiles_shapes(burst) or burst.steps <= burst.settings.warmup_steps + self.config.steps:
+        if not self._compiles_shapes(burst) or not self._is_long(burst):
             return runs
         usual = next(self.built.source.runs(burst.settings.batch_size, self.config.steps, 0, pad=True))
         return shaped_like(next(runs), self._with_room(usual))

@@ -93,6 +93,12 @@ def size(batch: Batch) -> int:
     return len(leaves(batch)[0])
 
 
+def mean_over(values: Any, data: Sequence[Batch]) -> Any:
+    """The mean over all examples, from one value or one row of values for each batch."""
+    with np.errstate(invalid="ignore"):
+        return np.average(values, axis=0, weights=list(map(size, data)))
+
+
 def row_bytes(batch: Any) -> int:
     return max(sum(np.asarray(leaf[:1]).nbytes for leaf in leaves(batch)), 1)
 
