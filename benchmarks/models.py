@@ -116,6 +116,26 @@ def inpainting() -> Workload:
     return model, (x[:, :28], x[:, 28:])
 
 
+def gated() -> Workload:
+    """Two gated linear units under SGD with a little momentum, on images pooled to 7 by 7."""
+    x, y = fashion()
+    features = inputs = keras.Input((49,))
+    for _ in range(2):
+        features = layers.Dense(24, "silu")(features) * layers.Dense(24)(features)
+    pooled = x.reshape(-1, 7, 2, 7, 2).mean(axis=(2, 4)).reshape(-1, 49)
+    return _classifier(inputs, features, keras.optimizers.SGD(0.05, momentum=0.5)), (4 * pooled - 1, y)
+
+
+def topics() -> Workload:
+    """It tells the topic of twelve generated words from the mean of their embeddings, under Adamax."""
+    random, words = np.random.default_rng(0), 200
+    y, chances = random.integers(10, size=8000), random.dirichlet([0.3] * words, size=10)
+    x = np.stack([random.choice(words, 12, p=chances[topic]) for topic in y]).astype("int32")
+    inputs = keras.Input((12,), dtype="int32")
+    features = layers.Dense(24, "relu")(layers.GlobalAveragePooling1D()(layers.Embedding(words, 16)(inputs)))
+    return _classifier(inputs, features, keras.optimizers.Adamax(0.01)), (x, y)
+
+
 def noisy() -> Workload:
     """A regression whose best model is 6% under a constant's loss."""
     random = np.random.default_rng(0)

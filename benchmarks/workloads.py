@@ -46,8 +46,10 @@ WORKLOADS = {
         Workload("autoencoder", f"{MODELS}:autoencoder", (1e-5, 1e2)),
         Workload("residual", f"{MODELS}:residual", (1e-5, 1e2)),
         Workload("friedman", f"{MODELS}:friedman", (1e-5, 1e2)),
-        Workload("selu", f"{MODELS}:selu", (1e-4, 1e3), held_out=True),
-        Workload("inpainting", f"{MODELS}:inpainting", (1e-5, 1e2), held_out=True),
+        Workload("selu", f"{MODELS}:selu", (1e-4, 1e3)),
+        Workload("inpainting", f"{MODELS}:inpainting", (1e-5, 1e2)),
+        Workload("gated", f"{MODELS}:gated", (1e-4, 1e3), held_out=True),
+        Workload("topics", f"{MODELS}:topics", (1e-4, 1e3), held_out=True),
     )
 }
 

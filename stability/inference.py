@@ -125,7 +125,7 @@ class EdgeFitter:
 
     def lifts(self, settings: Sequence[Settings]) -> Floats:
         """By the last fit, how far short bursts see the edge above that of full ones, in logs of the rate."""
-        usual, terms = prior.lift_terms(self._space, settings)
+        usual, terms = prior.lift_terms(settings)
         return usual + terms @ self._lift if len(self._lift) else usual
 
     def _offer_spots(

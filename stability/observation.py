@@ -56,11 +56,8 @@ class Observation:
     close_loss: float | None = None  # the final loss as more examples show it, on the scale of `constant_loss`
     noise: float | None = None  # the standard error of that; without it, only `final_loss` counts
     error: str | None = None  # the first line of a crash's message
-    share: float = 1.0  # of a full burst's steps, that it was given
-
-    @property
-    def is_short(self) -> bool:
-        return self.share < 1
+    is_short: bool = False  # whether it was to end once it had learned or stalled
+    share: float = 1.0  # of a full burst's steps, that a short one made
 
     @property
     def reached_constant(self) -> bool:

@@ -46,11 +46,9 @@ CURVATURE_SD, WIDTH_SLOPE_SD = 0.6, 0.7
 # Its level is small in most sweeps, and large where failures come late. These are the chance of each kind of sweep, and
 # the level's standard deviation there.
 LIFT_LEVELS = ((0.9, 0.2), (0.1, 0.7))
-# The level's mean, and the standard deviation of the change from the middle of a setting's range to an end.
-LIFT_MEAN, LIFT_TREND_SD = 0.05, 0.1
 # Small batches fail by rare, noisy steps, which a short burst can miss. So the lift falls with the log of the batch
-# size, from 0 at this size, by about this slope with this standard deviation.
-LIFT_BATCH, LIFT_SLOPE, LIFT_SLOPE_SD = 32, -0.08, 0.12
+# size, from its level at this size, by about this slope with this standard deviation.
+LIFT_BATCH, LIFT_SLOPE, LIFT_SLOPE_SD = 32, -0.04, 0.06
 
 _NORMALS: list[tuple[int | slice, float, float]] = [
     (WIDTH, math.log(0.13), 0.9),
@@ -126,15 +124,10 @@ class Prior:
         return [bend * loose, bend * self._off * UNCLIPPED_FACTOR, shift * self._off * BEND_SD]
 
 
-def lift_terms(space: Space, settings: Sequence[Settings]) -> tuple[Floats, Floats]:
-    """The lift to expect at each settings, and a row of the terms that may add to it, each with a weight of about 1.
-
-    The first term is the level, which has a size of its own.
-    """
+def lift_terms(settings: Sequence[Settings]) -> tuple[Floats, Floats]:
+    """The lift to expect at each settings, and the row of terms that may add to it: a level and a slope."""
     batch = np.log([one.batch_size / LIFT_BATCH for one in settings])
-    swept = [axis.log_span > 0 for axis in space.slice_axes[1:]]
-    others = LIFT_TREND_SD * (2 * space.slice_positions(settings)[:, 1:] - 1)[:, swept]
-    return LIFT_MEAN + LIFT_SLOPE * batch, np.column_stack([np.ones(len(settings)), LIFT_SLOPE_SD * batch, others])
+    return LIFT_SLOPE * batch, np.column_stack([np.ones(len(settings)), batch])
 
 
 def _hinge(past: Floats, softness: float) -> Floats:

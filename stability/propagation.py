@@ -13,7 +13,7 @@ from scipy.special import ndtr
 from stability import severity
 from stability.edge import LINK, SURVIVAL, floors_at, widths_at
 from stability.observation import Observation
-from stability.prior import Prior, lift_terms
+from stability.prior import LIFT_SLOPE_SD, Prior, lift_terms
 from stability.space import Floats
 
 # All sites update at once, which oscillates unless each goes only part of the way.
@@ -37,8 +37,8 @@ class Problem:
         settings = [observation.settings for observation in observations]
         self._prior, self._design = prior, prior.basis(settings)
         short = np.array([one.is_short for one in observations])
-        usual_lift, lift = lift_terms(prior.basis.space, settings)
-        self._lift_sds = np.array([lift_sd, *[1.0] * (lift.shape[1] - 1)] if lift_sd else [])
+        usual_lift, lift = lift_terms(settings)
+        self._lift_sds = np.array([lift_sd, LIFT_SLOPE_SD] if lift_sd else [])
         self._design = np.hstack([self._design, lift * short[:, None]]) if lift_sd else self._design
         self._positions = prior.basis.space.slice_positions(settings)
         self.signs = np.array([1.0 if observation.outcome.diverged else -1.0 for observation in observations])

@@ -31,7 +31,7 @@ MIN_REFIT_TRIALS = 3
 CLIP_ON = "clip_on"
 # A trial may state its `Aim` in this user attribute, before it suggests anything.
 AIM = "aim"
-_MEASURES = ("final_loss", "start_loss", "constant_loss", "moved", "steps", "close_loss", "noise", "share")
+_MEASURES = ("final_loss", "start_loss", "constant_loss", "moved", "steps", "close_loss", "noise", "is_short", "share")
 
 
 def _distribution(name: str, axis: Axis) -> BaseDistribution:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
-from stability import Settings, Space, Trace, early_end
+from stability import Settings, Space, Trace
 from stability.diagnosis import Diagnosis
 from stability.settings import OPTIMIZER, ClipMode
 from stability.stored import Stored
@@ -16,6 +16,8 @@ Mode = Literal["xla", "graph", "eager"]
 HeldOut = Literal["validation", "set_aside"]
 # A long run is up to this many times as long as a burst.
 CONFIRM_FACTOR = 10
+# A run spends at most this share of its steps warming up. Judging inside the warm-up overstates the limit.
+WARMUP_SHARE = 0.5
 HEADLINE_LENGTH = 300
 # The attribute of a Keras optimizer that holds each mode's threshold.
 CLIP_ATTRIBUTES: dict[ClipMode, str] = {
@@ -190,14 +192,13 @@ class Burst(Stored):
     # Runs that compare settings answer one question together if they have the same pinned settings.
     pinned: tuple[tuple[str, float | None], ...] = ()
     examples: int = 0  # that each of them trains on
-    share: float = 1.0  # of a full burst's steps; less for a short one
-    enough: int = 0  # the steps after which a short burst ends if it has learned; 0 if it goes on in any case
+    # Only a short burst has patience: the steps after which it ends, unless its loss is still coming down.
+    patience: int = 0
+    climb: int = 0  # the steps before those, in which its rate rises to the peak
 
     @property
-    def looks(self) -> list[int]:
-        """The steps at which a failure may end it. Long runs seldom fail, and short ones have little to save."""
-        is_full = self.phase in (*SWEPT, Phase.WARMUP) and self.share == 1
-        return early_end.looks(self.steps, self.settings.warmup_steps) if is_full else []
+    def may_end_early(self) -> bool:
+        return self.phase in (*SWEPT, Phase.WARMUP)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,9 +44,7 @@ class Answer(Stored):
     comparisons: tuple[Comparison, ...] = ()
     compared_runs: tuple[Confirmation, ...] = ()  # how the runs of those comparisons ended
     long_run_errors: int = 0
-    # So many of the bursts were given at most `short_steps`, and the others `steps`.
-    short_bursts: int = 0
-    short_steps: int = 0
+    short_bursts: int = 0  # those of the bursts that ended once they had learned or stalled
     # All that the sweep trained, with a short batch counted as whole. None where it was not recorded.
     steps_trained: int | None = None
     examples_trained: int | None = None

@@ -160,9 +160,8 @@ def _dead_end(result: Answer) -> tuple[str, str]:
 
 
 def _how_sure(result: Answer, recommendation: Recommendation | None) -> str:
-    short = f" and {result.short_bursts:,} of up to {result.short_steps:,}" if result.short_bursts else ""
-    full = counted(result.bursts - result.short_bursts, "trial")
-    trials = f"{full} of {result.steps:,} steps{short} ran on {result.profile.hardware}."
+    most = "up to " if result.short_bursts else ""
+    trials = f"{counted(result.bursts, 'trial')} of {most}{result.steps:,} steps ran on {result.profile.hardware}."
     if recommendation is None:
         return trials
     whose = "With this change" if recommendation.changed else "With yours"

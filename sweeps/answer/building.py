@@ -23,13 +23,11 @@ def fitted(kind: type[AnyAnswer], config: Config, ledger: Ledger, space: Space) 
     assert facts.profile and facts.diagnosis, "the checks come before any burst"
     counts = Counter(record.outcome for record in records)
     exclusions = [*memory.exclusions(ledger.records(), space), *facts.diagnosis.exclusions]
-    short = [record.burst for record in records if record.observation.is_short]
     answer = kind(
         folder=ledger.folder.path,
         name=facts.name,
         steps=config.steps,
-        short_bursts=len(short),
-        short_steps=max((burst.steps - burst.settings.warmup_steps for burst in short), default=0),
+        short_bursts=sum(record.observation.is_short for record in records),
         profile=facts.profile,
         boundary=Boundary.fit(space, [one.observation for one in records], exclusions=exclusions, seed=config.seed),
         outcomes={outcome: counts[outcome] for outcome in Outcome},

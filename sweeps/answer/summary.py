@@ -167,9 +167,8 @@ def _swept(result: Answer) -> str:
     trained = result.steps_trained and (
         f"In all it trained {result.steps_trained:,} steps on {result.examples_trained:,} examples."
     )
-    bursts = f"{result.bursts - result.short_bursts} bursts of {result.steps:,} steps"
-    short = f" and {result.short_bursts} of up to {result.short_steps:,}" if result.short_bursts else ""
-    swept = f"{bursts}{short} on {result.profile.hardware}: {counts}."
+    short = f", {result.short_bursts} of them cut short," if result.short_bursts else ""
+    swept = f"{result.bursts} bursts of {result.steps:,} steps{short} on {result.profile.hardware}: {counts}."
     return " ".join(filter(None, (swept, result.failure_pattern, trained or "")))
 
 

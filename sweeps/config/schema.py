@@ -38,10 +38,10 @@ MIN_STEPS = 5
 # A quick sweep has this many bursts, and its opening checks train for at most this many steps at rate 0. With the usual
 # steps that makes under 4,000.
 QUICK_BURSTS, QUICK_CHECK_STEPS = 18, 150
-# Unless the bursts or their steps are given, there are up to this many, and most of them have at most this many steps.
+# Unless the bursts or their steps are given, there are up to this many, and most are short, with this patience.
 MIXED_BURSTS, SHORT_STEPS = 256, 70
-# Such a search makes about the steps of this many full bursts.
-SEARCH_WORTH = 53
+# Such a search and the opening checks make at most the steps of this many full bursts.
+SEARCH_WORTH = 55
 # Unless their seeds are given, all long runs together get the steps of this many full bursts.
 LONG_RUNS_WORTH = 20
 

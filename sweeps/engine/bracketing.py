@@ -30,7 +30,9 @@ def bracket(config: Config, runs: Runs, profile: Profile, diagnosis: Diagnosis) 
         if not (rates := [rate for rate in rates if rate not in done][:left]):
             return
         settings = [replace(start, learning_rate=rate) for rate in rates]
-        numbers = runs.launch(Phase.BRACKET, settings, steps=config.short_steps or config.steps, mode=profile.mode)
+        numbers = runs.launch(
+            Phase.BRACKET, settings, steps=config.steps, mode=profile.mode, patience=config.short_steps
+        )
         runs.wait_for(numbers, stage=Phase.BRACKET)
 
 

@@ -14,7 +14,7 @@ from sweeps.answer.cost import Estimate
 from sweeps.config import Config, ranges
 from sweeps.config.schema import MIN_STEPS, QUICK_CHECK_STEPS
 from sweeps.engine.driver import OpenPool
-from sweeps.engine.forecast import BURST_SHARE, SHORT_SHARE, Prices, Work, long_steps, swept_sizes
+from sweeps.engine.forecast import BURST_SHARE, Prices, Work, long_steps, swept_sizes
 from sweeps.engine.runs import POLL_SECONDS
 from sweeps.folder import SweepFolder
 from sweeps.project.job import Job
@@ -78,7 +78,7 @@ def _priced(config: Config, timer: "_Timer", *, opening: float) -> Estimate:
     work = Work.of(config, profile, own_is_safe=not unsafe)
     prices = Prices(
         burst=statistics.mean(one.of(BURST_SHARE * config.steps) for one in bursts),
-        short_burst=statistics.mean(one.of(SHORT_SHARE * config.short_steps) for one in bursts),
+        short_burst=statistics.mean(one.of(config.short_steps) for one in bursts),
         long_run=usual.of(long),
         confirmation=confirming.of(long),
     )

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from stability import Outcome
 from sweeps.answer.long_runs import seeds_to_confirm
 from sweeps.config import Config, ranges
 from sweeps.engine.spending import FULL_EVERY
@@ -13,8 +14,6 @@ from sweeps.tasks import CONFIRM_FACTOR, SWEPT, Phase, Profile, Tick
 
 # Bursts that diverge end early, so on average a burst makes about this share of its steps.
 BURST_SHARE = 0.85
-# Short bursts that have learned end early, so on average they make about this share of theirs.
-SHORT_SHARE = 0.6
 # A comparison usually has this many runs, those of its finalists included.
 USUAL_COMPARED_RUNS = 6
 # Unsafe settings usually get this many remedies besides the lower rate, and a warm-up this many bursts' steps.
@@ -43,7 +42,7 @@ class Work:
     """Numbers of runs."""
 
     bursts: float = 0
-    short_bursts: float = 0
+    short_bursts: float = 0  # on average, one makes about the steps of its patience
     long_runs: float = 0
     confirmations: float = 0
 
@@ -52,7 +51,7 @@ class Work:
         """That of a whole sweep."""
         compares = bool(config.confirm_seeds and config.compare_seeds)
         remedies = USUAL_REMEDIES * (config.remedies and not own_is_safe)
-        short_share = (FULL_EVERY - 1) * SHORT_SHARE * config.short_steps / config.steps
+        short_share = (FULL_EVERY - 1) * config.short_steps / config.steps
         full = config.bursts_worth / (BURST_SHARE + short_share) if config.short_steps else config.bursts
         confirmations, compared = config.confirm_seeds, USUAL_COMPARED_RUNS
         if config.long_run_steps and confirmations:
@@ -86,7 +85,7 @@ class Work:
         long_runs = self.long_runs + self.confirmations - config.drift_runs
         return round(
             self.bursts * (BURST_SHARE * config.steps + warmup)
-            + self.short_bursts * (SHORT_SHARE * config.short_steps + warmup)
+            + self.short_bursts * (config.short_steps + warmup)
             + long_runs * long_steps(config, profile)
             + config.drift_runs * CONFIRM_FACTOR * config.steps
         )
@@ -135,7 +134,7 @@ class Timings:
         step = {size: profile.step_seconds * (size / own) ** BATCH_POWER for size in (own, *sizes)}
         timed: dict[int, list[float]] = {}
         for record in self._bursts:
-            if record.steps_run in (record.burst.steps, record.burst.enough or None):
+            if record.steps_run == record.burst.steps or (record.burst.patience and record.outcome is Outcome.STABLE):
                 timed.setdefault(record.burst.settings.batch_size, []).append(record.seconds / record.steps_run)
         if profile.step_seconds:
             timed = {size: seconds for size, seconds in timed.items() if len(seconds) >= MIN_TIMED_RUNS}
@@ -147,7 +146,7 @@ class Timings:
         long_run = step[own] * long_steps(self._config, profile)
         return Prices(
             burst=BURST_SHARE * steps * statistics.mean(step[size] for size in sizes),
-            short_burst=SHORT_SHARE * self._config.short_steps * statistics.mean(step[size] for size in sizes),
+            short_burst=self._config.short_steps * statistics.mean(step[size] for size in sizes),
             long_run=long_run,
             confirmation=statistics.median(self._confirmations[-RECENT_RUNS:] or [long_run]),
         )

@@ -9,14 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from stability import Outcome, Settings, early_end
+from stability import Outcome, Settings
 from stability.comparison import training_losses
 from sweeps.config import Config
 from sweeps.engine.clock import Clock
 from sweeps.engine.forecast import Timings, Work
 from sweeps.errors import InputError, SweepError
 from sweeps.folder import Ledger, Record, settled
-from sweeps.tasks import CONFIRM_FACTOR, SWEPT, Burst, Mode, Phase, Reply, Task, Tick
+from sweeps.tasks import CONFIRM_FACTOR, SWEPT, WARMUP_SHARE, Burst, Mode, Phase, Reply, Task, Tick
 from sweeps.workers.pool import Pool
 
 POLL_SECONDS = 0.25
@@ -85,14 +85,15 @@ class Runs:
     def next_number(self, phase: Phase) -> int:
         return next(number for number in self._numbers[FIRST_NUMBERS.get(phase, 0)] if number not in self.records)
 
-    def launch(self, phase: Phase, settings: Iterable[Settings], *, steps: int, mode: Mode) -> list[int]:
-        return self.submit([self.numbered(phase, one, steps=steps, mode=mode) for one in settings])
+    def launch(
+        self, phase: Phase, settings: Iterable[Settings], *, steps: int, mode: Mode, patience: int = 0
+    ) -> list[int]:
+        return self.submit([self.numbered(phase, one, steps=steps, mode=mode, patience=patience) for one in settings])
 
-    def numbered(self, phase: Phase, settings: Settings, *, steps: int, mode: Mode) -> Burst:
+    def numbered(self, phase: Phase, settings: Settings, *, steps: int, mode: Mode, patience: int = 0) -> Burst:
         """A new run with a seed of its own, whose `steps` count from the end of the warm-up."""
         number, profile = self.next_number(phase), self._profile or self._ledger.facts.profile
-        # A schedule's own warm-up takes up to half of the burst, so an early look would come before its peak.
-        may_end_soon = steps < self._config.steps and profile is not None and not profile.own_warmup
+        own_climb = min(profile.own_warmup, math.ceil(WARMUP_SHARE * steps)) if profile else 0
         return Burst(
             number=number,
             phase=phase,
@@ -100,8 +101,8 @@ class Runs:
             seed=burst_seed(self._config.seed, number),
             steps=settings.warmup_steps + steps,
             mode=mode,
-            share=min(steps / self._config.steps, 1.0),
-            enough=settings.warmup_steps + math.ceil(early_end.LEARNING_LOOK * steps) if may_end_soon else 0,
+            patience=patience,
+            climb=settings.warmup_steps + own_climb if patience else 0,
         )
 
     def submit(self, runs: Sequence[Burst]) -> list[int]:
@@ -154,7 +155,7 @@ class Runs:
             if record.burst.phase in SWEPT:
                 self.swept += 1
                 self._diverged += record.outcome.diverged
-                if record.steps_run == record.burst.steps and record.burst.share == 1:
+                if record.steps_run == record.burst.steps:
                     self._recent_seconds.append(record.seconds)
         if self.all_crashed:
             self._stop_if_hopeless()

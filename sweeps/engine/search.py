@@ -14,7 +14,7 @@ from stability.observation import reconcile
 from sweeps import sampler
 from sweeps.config import Config
 from sweeps.engine.runs import Runs
-from sweeps.engine.spending import Spending
+from sweeps.engine.spending import SETTLING_WORTH, Spending
 from sweeps.folder import Ledger
 from sweeps.tasks import SWEPT, Burst, Phase, Profile
 
@@ -42,56 +42,98 @@ def search(config: Config, runs: Runs, ledger: Ledger, space: Space, profile: Pr
     own = None if "learning_rate" in profile.unstated(space) else profile.within(space)
     if runs.swept >= ledger.bursts_wanted(bursts=config.bursts, short_steps=config.short_steps):
         return
-    heard = [record.observation for record in runs.of(*SWEPT)]
-    study, spending = _study(config, space, heard), Spending(config, space, checked=ledger.facts.checked.steps)
-    running: deque[tuple[Burst, optuna.Trial]] = deque()
-    unsent: list[Burst] = []
+    bursts = _Search(config, runs, space, profile, Spending(config, space, checked=ledger.facts.checked.steps))
+    last = min(int(SETTLING_SHARE * config.bursts), MAX_SETTLING_BURSTS) if own and config.sampler == "edge" else 0
+    bursts.explore(config.bursts - last, reserved=SETTLING_WORTH if last else 0)
+    if own and last and not bursts.out_of_time and _in_doubt(own, space, bursts.heard, config):
+        bursts.settle(own, last)
+    elif last:
+        bursts.explore(config.bursts, reserved=0)
+    bursts.finish()
+    ledger.note(search_ended=not bursts.out_of_time)
 
-    def send() -> None:
-        runs.submit(list(unsent))
-        unsent.clear()
 
-    def propose(settings: Settings, steps: int) -> Burst:
-        unsent.append(runs.numbered(Phase.SEARCH, settings, steps=steps, mode=profile.mode))
-        return unsent[-1]
+class _Search:
+    """The bursts that have been heard of, and those that are under way."""
 
-    last = min(int(SETTLING_SHARE * config.bursts), MAX_SETTLING_BURSTS) if config.sampler == "edge" else 0
-    settling, ended = [], False
-    for started in range(runs.swept, config.bursts):
-        ahead = max(MIN_AHEAD, AHEAD_PER_WORKER * runs.workers, int(AHEAD_SHARE * started))
-        while len(running) >= ahead:
-            if running[0][0].number not in runs.records:
-                send()
-            burst, trial = running.popleft()
-            runs.wait_for([burst.number], stage=Phase.SEARCH)
-            heard.append(observation := runs.records[burst.number].observation)
+    def __init__(self, config: Config, runs: Runs, space: Space, profile: Profile, spending: Spending) -> None:
+        self._config, self._runs, self._space, self._mode, self._spending = config, runs, space, profile.mode, spending
+        self.heard = [record.observation for record in runs.of(*SWEPT)]
+        self.out_of_time = False
+        self._study = _study(config, space, self.heard)
+        self._running: deque[tuple[Burst, optuna.Trial | None]] = deque()
+        self._unsent: list[Burst] = []
+
+    def explore(self, up_to: int, *, reserved: int) -> None:
+        """Go on until the sweep has so many bursts, is sure, or has only the steps of `reserved` full ones left."""
+        spending, chooser = self._spending, self._study.sampler
+        while self._started < up_to:
+            has_steps = self._make_room(reserved)
+            doubt = chooser.doubt if isinstance(chooser, sampler.EdgeSampler) else math.inf
+            is_done = not has_steps or spending.is_sure(self.heard, doubt)
+            if (is_done and not spending.begins_anew(self.heard)) or not self._has_time():
+                return
+            trial, (aim, patience) = self._study.ask(), spending.burst(self._started)
+            trial.set_user_attr(sampler.AIM, aim.value)
+            self._start(sampler.suggest_settings(trial, self._space), patience, trial)
+
+    def settle(self, own: Settings, most: int) -> None:
+        """Run bursts in the user's own slice. The highest rate tells most, so it comes first."""
+        patiences = self._spending.settling(min(most, self._config.bursts - self._started))
+        for factor, patience in zip(np.geomspace(SETTLING_REACH, 1, len(patiences)), patiences, strict=True):
+            if not (self._make_room(0) and self._has_time()):
+                return
+            rate = min(own.learning_rate * factor, self._space.learning_rate.high)
+            self._start(replace(own, learning_rate=float(f"{rate:.6g}")), patience)
+
+    def finish(self) -> None:
+        self._send()
+        self._runs.wait_for([burst.number for burst, _ in self._running], stage=Phase.SEARCH)
+
+    @property
+    def _started(self) -> int:
+        return len(self.heard) + len(self._running)
+
+    @property
+    def _ahead(self) -> int:
+        return max(MIN_AHEAD, AHEAD_PER_WORKER * self._runs.workers, int(AHEAD_SHARE * self._started))
+
+    def _has_time(self) -> bool:
+        self.out_of_time = self.out_of_time or not self._runs.has_time_for(len(self._running) + 1)
+        return not self.out_of_time
+
+    def _make_room(self, reserved: int) -> bool:
+        """Wait until another burst may start. False if there are no steps for it, however early the others end."""
+
+        def has_steps() -> bool:
+            return self._spending.affords(self.heard, more=len(self._running) + 1 + reserved)
+
+        while self._running and (len(self._running) >= self._ahead or not has_steps()):
+            self._hear()
+        return has_steps()
+
+    def _start(self, settings: Settings, patience: int, trial: optuna.Trial | None = None) -> None:
+        steps = self._config.steps
+        burst = self._runs.numbered(Phase.SEARCH, settings, steps=steps, mode=self._mode, patience=patience)
+        self._running.append((burst, trial))
+        self._unsent.append(burst)
+        if len(self._unsent) >= MESSAGE_SHARE * self._ahead:
+            self._send()
+
+    def _send(self) -> None:
+        self._runs.submit(self._unsent)
+        self._unsent = []
+
+    def _hear(self) -> None:
+        burst, trial = self._running.popleft()
+        if burst.number not in self._runs.records:
+            self._send()
+        self._runs.wait_for([burst.number], stage=Phase.SEARCH)
+        self.heard.append(observation := self._runs.records[burst.number].observation)
+        if trial:
             for name, value in sampler.attributes(observation).items():
                 trial.set_user_attr(name, value)
-            study.tell(trial, sampler.trial_value(observation))
-        if not runs.has_time_for(len(running) + 1):
-            break
-        doubt = study.sampler.doubt if isinstance(study.sampler, sampler.EdgeSampler) else math.inf
-        pending = sum(burst.steps for burst, _ in running)
-        lengths = spending.settling_steps(min(last, config.bursts - started)) if own else []
-        ended = spending.is_enough(heard, pending=pending + sum(lengths), doubt=doubt)
-        if own and (ended or started == config.bursts - last):
-            if _in_doubt(own, space, heard, config):
-                highest = space.learning_rate.high
-                rates = np.minimum(own.learning_rate * np.geomspace(1, SETTLING_REACH, len(lengths)), highest)
-                tried = [replace(own, learning_rate=float(f"{rate:.6g}")) for rate in rates]
-                settling = list(map(propose, tried, lengths))
-            else:  # The steps that were set aside go to the search.
-                own, ended = None, spending.is_enough(heard, pending=pending, doubt=doubt)
-        if ended or settling:
-            break
-        trial, (aim, steps) = study.ask(), spending.burst(started)
-        trial.set_user_attr(sampler.AIM, aim.value)
-        running.append((propose(sampler.suggest_settings(trial, space), steps), trial))
-        if len(unsent) >= MESSAGE_SHARE * ahead:
-            send()
-    send()
-    runs.wait_for([burst.number for burst in (*(burst for burst, _ in running), *settling)], stage=Phase.SEARCH)
-    ledger.note(search_ended=ended or bool(settling))
+            self._study.tell(trial, sampler.trial_value(observation))
 
 
 def _in_doubt(own: Settings, space: Space, observations: Sequence[Observation], config: Config) -> bool:

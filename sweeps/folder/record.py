@@ -37,7 +37,7 @@ class Record(Stored):
     def of(cls, burst: Burst, reply: Reply) -> "Record":
         return cls(
             burst=burst,
-            observation=replace(Observation.of(burst.settings, None), share=burst.share),
+            observation=replace(Observation.of(burst.settings, None), is_short=bool(burst.patience)),
             stream_position=reply.stream_position,
             seconds=reply.seconds,
             worker=reply.worker,
@@ -49,8 +49,9 @@ class Record(Stored):
         """With all that the run's own trace says."""
         if trace is None:
             return self
-        share = self.burst.share * (len(trace.losses) / self.burst.steps if self.burst.enough else 1)
-        observation = replace(Observation.of(self.burst.settings, trace), share=share)
+        observation = Observation.of(self.burst.settings, trace)
+        if self.burst.patience:
+            observation = replace(observation, is_short=True, share=len(trace.losses) / self.burst.steps)
         # A slow burst may yet be found to have collapsed, when other bursts are known.
         ending = observation.outcome if observation.outcome.diverged else Outcome.COLLAPSED
         return replace(

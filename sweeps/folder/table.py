@@ -33,6 +33,7 @@ def row_of(record: Record) -> dict[str, float | str | None]:
         "error": record.failure.message if record.failure else None,
         WARMUP.name: burst.settings.warmup_steps,
         "planned_steps": burst.steps,
+        "length": "short" if observation.is_short else "full",
         **Arguments(burst.settings.optimizer).named(),
     }
 

@@ -53,17 +53,8 @@ class TrainingProgram(ABC):
     def burst(self, burst: Burst) -> Trace:
         """Train to the last step, or until the judge has seen enough."""
         with self.begin(burst) as run:
-            if burst.enough:
-                goes_on, trace = run.train_to(burst.enough), run.trace()
-                if not goes_on or label(trace) is Outcome.STABLE:
-                    return trace
-            for step in burst.looks:
-                if not run.train_to(step):
-                    return run.trace()
-                if not early_end.is_stuck(run.losses, run.constant_loss):
-                    break
-                if early_end.is_settled(trace := run.trace()):
-                    return trace
+            if trace := _end_short(run, burst) if burst.patience else _end_failed(run, burst):
+                return trace
             run.train_to(burst.steps)
             return run.trace()
 
@@ -85,3 +76,29 @@ class TrainingProgram(ABC):
 
     def seek(self, burst: Burst, position: int) -> None:  # noqa: B027 - most programs have no stream to move
         """Move that stream to a position that was recorded."""
+
+
+def _end_failed(run: TrainingRun, burst: Burst) -> Trace | None:
+    """The trace of a full burst that has diverged before its end. Long runs seldom fail, and are not looked at."""
+    for step in early_end.looks(burst.steps, burst.settings.warmup_steps) if burst.may_end_early else ():
+        if not run.train_to(step):
+            return run.trace()
+        if not early_end.is_stuck(run.losses, run.constant_loss):
+            break
+        if early_end.is_settled(trace := run.trace()):
+            return trace
+    return None
+
+
+def _end_short(run: TrainingRun, burst: Burst) -> Trace | None:
+    """The trace of a short burst that has learned, stalled or broken before its end."""
+    for step in early_end.short_looks(burst.patience, burst.steps - burst.climb):
+        if not run.train_to(burst.climb + step):
+            return run.trace()
+        losses, reference = run.losses[burst.climb :], run.constant_loss
+        if early_end.has_learned(losses, run.losses[0] if reference is None else reference, burst.patience):
+            if label(trace := run.trace()) is Outcome.STABLE:
+                return trace
+        elif early_end.has_stalled(losses, burst.patience):
+            return run.trace()
+    return None

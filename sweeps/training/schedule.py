@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from sweeps.errors import InputError
+from sweeps.tasks import WARMUP_SHARE
 from sweeps.training import internals
 from sweeps.training.compat import accumulation_steps, keras
 
@@ -19,8 +20,6 @@ LAST_STEP = 10**8
 EVERY_STEP, EVERY_STEP_UNCOMPILED = 2_000_000, 20_000
 # A step within this share of the highest rate is the peak, so a repeating schedule's first one counts.
 PEAK_TOLERANCE = 1e-3
-# A run spends at most this share of its steps warming up. Judging inside the warm-up overstates the limit.
-WARMUP_SHARE = 0.5
 # An attribute of the schedules that stand for a constant rate with a warm-up.
 CONSTANT_MARK = "stability_sweep_constant"
 

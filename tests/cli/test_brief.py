@@ -110,12 +110,12 @@ def test_short_bursts_are_told_from_full_ones_and_replay(printed, tmp_path):
     space = UNCLIPPED | {"batch_size": 32}
     result = sweep_in_process(QUADRATIC, tmp_path, bursts=24, steps=60, short_steps=20, confirm_seeds=2, space=space)
     with SweepFolder(tmp_path).table.open() as table:
-        lengths = [row["planned_steps"] for row in csv.DictReader(table) if row["phase"] != "confirm"]
-    full, short = lengths.count("60"), lengths.count("20")
+        lengths = [row["length"] for row in csv.DictReader(table) if row["phase"] != "confirm"]
+    full, short = lengths.count("full"), lengths.count("short")
     assert full > 1 and short and full + short == result.bursts
-    assert f"{full} trials of 60 steps and {short} of up to 20 ran" in printed(result)
-    assert f"{full} bursts of 60 steps and {short} of up to 20 on" in str(result)
-    record = next(one for one in records_of(result) if one.burst.steps == 20 and not one.outcome.diverged)
+    assert f"{result.bursts} trials of up to 60 steps ran" in printed(result)
+    assert f"{result.bursts} bursts of 60 steps, {short} of them cut short, on" in str(result)
+    record = next(one for one in records_of(result) if one.steps_run < 60 and not one.outcome.diverged)
     again = replay(tmp_path, record.burst.number)
     assert again.exact and again.replayed.outcome is record.outcome
 

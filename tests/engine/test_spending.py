@@ -55,7 +55,31 @@ def test_a_default_sweep_tells_its_verdict_first_and_confirms_its_advice_in_unde
     assert result.check().edge.rate == pytest.approx(1, rel=0.15)
     assert [one.setting for one in result.remedies() if one.confirmed] == ["learning_rate"]
     searched = [one.burst for one in runs_of(tmp_path, Phase.SEARCH)]
-    assert {(one.steps, one.settings.batch_size) for one in searched} == set(itertools.product((70, 200), (8, 32, 128)))
+    assert {(one.patience, one.settings.batch_size) for one in searched} == set(
+        itertools.product((70, 0), (8, 32, 128))
+    )
+
+
+def test_spikes_that_heal_slowly_neither_lower_the_edge_nor_break_the_budget(tmp_path):
+    def spike(settings, step, _):
+        return 0.05 + 500 * 0.95**step if step > 1 and 0.2 < settings.learning_rate < 0.85 else None
+
+    result = sweep_in_process(loop(spike, rate=0.4), tmp_path, space=ONE_SLICE, precision=1.001)
+    assert result.check().edge.rate == pytest.approx(1, rel=0.15)
+    assert 13_000 < result.steps_trained <= 15_000
+
+
+def test_short_bursts_wait_for_the_workloads_own_warm_up(tmp_path):
+    late = loop(lambda settings, step, _: math.nan if step >= 100 and settings.learning_rate > 0.1 else None, rate=0.01)
+    job = load_job(late, {"space": ONE_SLICE, "confirm_seeds": 0})
+    with (runner := Runner(job)).program() as program:
+        profile = replace(program.inspect(1), own_warmup=5000)
+        program.inspect = lambda _: profile
+    with Ledger(tmp_path, create=True) as ledger:
+        record_job(ledger, job)
+        conduct(job.config, ledger, InProcessPool(runner))
+    short = [one for one in runs_of(tmp_path, *SWEPT) if one.burst.patience and one.burst.settings.learning_rate > 0.1]
+    assert short and all(one.outcome.diverged for one in short)
 
 
 def test_failures_that_short_bursts_miss_are_found_by_full_ones(tmp_path):
@@ -82,7 +106,7 @@ def test_a_sweep_ends_once_the_edge_is_as_sure_as_was_asked(tmp_path):
 
 def test_numbers_that_were_asked_for_are_kept_to(tmp_path):
     sweep_in_process(loop(), tmp_path, space=ONE_SLICE, bursts=20, confirm_seeds=3, compare_seeds=0)
-    assert [one.burst.steps for one in runs_of(tmp_path, *SWEPT)] == [200] * 20
+    assert [(one.burst.steps, one.burst.patience) for one in runs_of(tmp_path, *SWEPT)] == [(200, 0)] * 20
     assert [one.burst.steps for one in runs_of(tmp_path, Phase.CONFIRM)] == [2000] * 3
     by_steps = load_job(loop(), {"steps": 50}).config
     assert (by_steps.bursts, by_steps.short_steps) == (128, 0)

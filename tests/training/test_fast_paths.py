@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from stability import Outcome, Settings, label
+from stability import Outcome, Settings, early_end, label
 from sweeps.tasks import Burst, Phase
 from sweeps.training.data import arrays, batches
 from sweeps.training.data.arrays import ArraySource
@@ -131,7 +131,7 @@ def test_a_dead_burst_ends_early_and_a_look_changes_no_other(trainer, modes):
         early, whole = program.burst(task), program.burst(replace(task, phase=Phase.DRIFT))
         assert (label(early), label(whole), len(whole.losses)) == (outcome, outcome, 200)
         if outcome.diverged:
-            assert len(early.losses) in task.looks
+            assert len(early.losses) in early_end.looks(task.steps, 0)
         else:
             assert_same(early, whole)
         np.testing.assert_array_equal(early.losses, whole.losses[: len(early.losses)])

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from stability import Trace
 from stability.monitor import ENDLESS_SKIPS
 from stability.space import Floats
+from sweeps.tasks import WARMUP_SHARE
 from sweeps.training.loop.frames import script_frames
 from sweeps.training.loop.messages import RunOrder
 from sweeps.training.loop.networks import Networks
-from sweeps.training.schedule import WARMUP_SHARE
 
 # No loop accumulates this many gradients for one update.
 MAX_GRADIENTS_WITHOUT_UPDATE = 1000
