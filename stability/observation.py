@@ -1,6 +1,8 @@
 """A burst reduced to what the fits need, and the labels that only other bursts can settle."""
 
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -160,7 +162,7 @@ def _reconciled(
             near, (gained, noise) = _nearest(offsets, np.full(len(rates), True)), _close_gain(own) or (_gain(own), 0.0)
             usual = float(np.median(gains[near]))
             if _stirred(own, moves[near]) and gained + SHORTFALL_NOISES * noise < min(needed, usual):
-                limits.append(np.median(rates[near]))
+                limits.append(_usual_rate(rates[near], slices[near]))
         else:
             # Its own measurements showed no harm. The less its weights moved, the more it takes to overrule them.
             alike = (offsets[:, 0] <= 0) & (np.abs(offsets[:, 1]) <= ALIKE)
@@ -168,7 +170,8 @@ def _reconciled(
             limits += _best_rate(rates, losses, _nearest(offsets, comparable & clear & alike))
             near, moved = _nearest(offsets, comparable), own.moved or 0.0
             if clear[near].any() and _stirred(own, moves[near]):
-                limits += [np.median(rates[near]), *(_best_rate(rates, losses, near) if moved > MOVED_FAR else [])]
+                limits.append(_usual_rate(rates[near], slices[near]))
+                limits += _best_rate(rates, losses, near) if moved > MOVED_FAR else []
         if own.settings.learning_rate > min(limits):
             judged[index] = replace(judged[index], outcome=Outcome.COLLAPSED)
     return judged
@@ -192,6 +195,14 @@ def _nearest(offsets: Floats, among: NDArray[np.bool_]) -> NDArray[np.intp]:
     distances = np.where(among, np.square(offsets).sum(axis=1), np.inf)
     count = min(NEIGHBOURS, len(distances))
     return np.flatnonzero(among & (distances <= np.partition(distances, count - 1)[count - 1]))
+
+
+def _usual_rate(rates: Floats, slices: Floats) -> float:
+    """Each slice counts once. Otherwise the many bursts that settle the user's own low rate would outvote the rest."""
+    by_slice = defaultdict(list)
+    for rate, one in zip(rates.tolist(), slices.tolist(), strict=True):
+        by_slice[tuple(one)].append(rate)
+    return statistics.median(map(statistics.median, by_slice.values()))
 
 
 def _best_rate(rates: Floats, losses: Floats, near: NDArray[np.intp]) -> list[float]:

@@ -128,6 +128,13 @@ def test_the_further_its_weights_moved_the_sooner_unlike_bursts_show_that_one_wa
     assert reconcile([*learned, probed(rate, 2, 0.95, moved)])[-1].outcome is outcome
 
 
+def test_many_bursts_at_the_users_low_rate_do_not_make_a_slow_burst_elsewhere_diverge():
+    learned = [probed(rate, scale, 0.5, 1.0) for rate, scale in ((0.2, 1.5), (0.3, 2), (0.4, 3))]
+    settling = [probed(rate, 1, 0.6, 0.2) for rate in np.geomspace(0.001, 0.002, 16)]
+    slow, too_fast = (reconcile([*learned, *settling, probed(rate, 6, 1.2, 0.4)])[-1] for rate in (0.03, 0.5))
+    assert (slow.outcome, too_fast.outcome) == (Outcome.SLOW, Outcome.COLLAPSED)
+
+
 def probed(rate, init_scale, loss, moved=None):
     settings = Settings(learning_rate=rate, batch_size=32, init_scale=init_scale)
     outcome = Outcome.STABLE if loss <= 0.9 else Outcome.SLOW
