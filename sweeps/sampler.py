@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import optuna
+import scipy.stats  # noqa: F401 - it would otherwise load for the first proposal, while the workers wait
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 
