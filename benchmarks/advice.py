@@ -70,7 +70,7 @@ def long_failures(name: str, settings: Settings) -> int:
     def measure() -> int:
         model, (_, y), (x_held, y_held) = splits.divided(name)
         shares = None if y.dtype.kind == "f" else np.bincount(y) / len(y)
-        constant = np.mean(np.square(y_held - y.mean())) if shares is None else -np.log(shares[y_held]).mean()
+        constant = np.mean(np.square(y_held - y.mean(axis=0))) if shares is None else -np.log(shares[y_held]).mean()
         start = model.evaluate(x_held, y_held, verbose=0)
         ends = [
             _fit(name, settings, FIRST_SEED + 100 + run, 1, LONG_STEPS, on_training=True)[0] for run in range(LONG_RUNS)

@@ -17,6 +17,7 @@ import psutil
 from benchmarks import release, store
 from benchmarks.store import measured
 from benchmarks.workloads import WORKLOADS
+from sweeps.answer.brief import COLUMNS, size_of
 from sweeps.folder import slug
 from sweeps.system.environment import child_environment
 
@@ -69,7 +70,9 @@ def default_sweep(name: str, target: str, version: str) -> dict[str, float]:
     def measure() -> dict[str, float]:
         with tempfile.TemporaryDirectory() as folder:
             seconds, printed = _sweep_command(target, version, folder)
-        return {"seconds": seconds, "steps": printed["steps_trained"], "examples": printed["examples_trained"]}
+            answer = json.loads(next(Path(folder).glob("stability-runs/*/boundary.json")).read_bytes())
+        lines, words = size_of(printed.rstrip())
+        return {"seconds": seconds, "steps": answer["steps_trained"], "lines": lines, "words": words}
 
     return measured(f"command-default-{slug(name)}-{version}", measure)
 
@@ -77,19 +80,19 @@ def default_sweep(name: str, target: str, version: str) -> dict[str, float]:
 def estimate(name: str, target: str) -> dict[str, float]:
     def measure() -> Any:
         with tempfile.TemporaryDirectory() as folder:
-            return _sweep_command(target, "ours", folder, "--estimate")[1]
+            return json.loads(_sweep_command(target, "ours", folder, "--estimate", "--json")[1])
 
     return measured(f"command-estimate-{slug(name)}", measure)
 
 
-def _sweep_command(target: str, version: str, folder: str, *flags: str) -> tuple[float, Any]:
+def _sweep_command(target: str, version: str, folder: str, *flags: str) -> tuple[float, str]:
     env = {name: value for name, value in child_environment().items() if not name.startswith(("TF_NUM_", "OMP_"))}
-    env["PYTHONPATH"], started = release.python_path(version), time.perf_counter()
-    command = [*STABILITY, "sweep", target, "--json", *flags]
+    env |= {"PYTHONPATH": release.python_path(version), "COLUMNS": str(COLUMNS)}
+    command, started = [*STABILITY, "sweep", target, *flags], time.perf_counter()
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     if done.returncode > 1:  # 1 says that nothing can be recommended
         raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
-    return time.perf_counter() - started, json.loads(done.stdout)
+    return time.perf_counter() - started, done.stdout
 
 
 def _worker_memory(driver: int) -> int:

@@ -13,7 +13,8 @@ BUILDS = {
     "digits": build_digits,
     "diabetes": build_diabetes,
     **{name: getattr(models, name) for name in ("rnn", "cnn", "transformer", "dropout", "residual", "friedman")},
-    **{name: getattr(models, name) for name in ("selu", "noisy", "recommender", "fine_tuning")},
+    **{name: getattr(models, name) for name in ("selu", "autoencoder", "inpainting", "gated", "topics")},
+    **{name: getattr(models, name) for name in ("noisy", "recommender", "fine_tuning")},
 }
 VALIDATION_SHARE = 0.2
 

@@ -11,6 +11,7 @@ from benchmarks.workloads import MODELS, WORKLOADS, Workload
 
 # These have no reference edges.
 OTHER_MODELS = ("noisy", "recommender", "fine_tuning")
+MOST_STEPS = 15_000
 
 
 def _ratio(value: float, *, most: float = float("inf"), least: float = 0.0, digits: int = 2) -> str:
@@ -22,7 +23,7 @@ def _ratio(value: float, *, most: float = float("inf"), least: float = 0.0, digi
 def default_sweeps(workloads: Sequence[Workload]) -> Iterator[str]:
     targets = {workload.name: workload.target for workload in workloads}
     targets |= {name: f"{MODELS}:{name}" for name in OTHER_MODELS if len(workloads) == len(WORKLOADS)}
-    rows = []
+    rows, sizes = [], {"steps": MOST_STEPS, "lines": 20, "words": 170}
     for name, target in (targets | {"free loop": f"{MODELS.with_name('free_loop.py')}:train"}).items():
         theirs, ours = (commands.default_sweep(name, target, version) for version in (RELEASE, "ours"))
         estimate = commands.estimate(name, target)
@@ -30,14 +31,12 @@ def default_sweeps(workloads: Sequence[Workload]) -> Iterator[str]:
             [
                 name,
                 f"{ours['seconds']:.0f} ({theirs['seconds']:.0f})",
-                _ratio(ours["seconds"] / theirs["seconds"], most=0.33 if name == "free loop" else 0.5),
-                f"{ours['examples'] / 1e6:.2f} ({theirs['examples'] / 1e6:.2f})",
-                _ratio(ours["examples"] / theirs["examples"], most=0.5),
+                _ratio(ours["seconds"] / theirs["seconds"], most=0.5),
+                *(f"{_ratio(ours[key], most=most, digits=0)} ({theirs[key]})" for key, most in sizes.items()),
                 *(_ratio(estimate[key] / ours[key], least=1 / 1.5, most=1.5) for key in ("steps", "seconds")),
             ]
         )
-    header = ["seconds (the release's)", "ratio", "million examples (the release's)", "ratio"]
-    yield table(["workload", *header, "estimate over steps", "estimate over seconds"], rows)
+    yield table(["workload", "seconds (the release's)", "ratio", *sizes, "estimate over steps", "over seconds"], rows)
 
 
 def spent_and_true(workloads: Sequence[Workload]) -> Iterator[str]:
@@ -48,7 +47,7 @@ def spent_and_true(workloads: Sequence[Workload]) -> Iterator[str]:
         rows.append(
             [
                 name_of(workload),
-                _ratio(max(one["steps"] for one in sweeps), most=15_000, digits=0),
+                _ratio(max(one["steps"] for one in sweeps), most=MOST_STEPS, digits=0),
                 _ratio(max(one["until told"] for one in sweeps), most=500, digits=0),
                 _ratio(spending.edge_error(workload), most=1.25),
                 *(f"{sum(failed)} of {len(failed)}" for failed in counts),

@@ -233,6 +233,6 @@ def _is_healthy(name: str, model: keras.Model) -> bool:
     """By the references' rule. On noisy targets no model gets under their cut-off, so a constant's loss counts."""
     x, y = splits.divided(name)[1]
     shares = None if y.dtype.kind == "f" else np.bincount(y) / len(y)
-    constant = np.var(y) if shares is None else -shares @ np.log(shares)
+    constant = np.var(y, axis=0).mean() if shares is None else -shares @ np.log(shares)
     loss = model.compute_loss(tf.constant(x), tf.constant(y), model(x, training=True))
     return bool(loss < constant * (CUT_OFF if name in WORKLOADS else 1))

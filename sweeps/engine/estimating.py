@@ -75,7 +75,6 @@ def _priced(config: Config, timer: "_Timer", *, opening: float) -> Estimate:
     trial = timer.run(Phase.SEARCH, own, own.warmup_steps + config.steps).trace if tries else None
     unsafe = bool(trial and label(trial).diverged)
 
-    work = Work.of(config, profile, own_is_safe=not unsafe)
     prices = Prices(
         burst=statistics.mean(one.of(BURST_SHARE * config.steps) for one in bursts),
         short_burst=statistics.mean(one.of(config.short_steps) for one in bursts),
@@ -85,6 +84,7 @@ def _priced(config: Config, timer: "_Timer", *, opening: float) -> Estimate:
     epoch = math.ceil(profile.rows / own.batch_size) if profile.rows else STREAM_STEPS
     in_time = CHECK_SHARE * config.diagnose_seconds / confirming.step
     checks = 0 if profile.own_loop else round(min(epoch, in_time, QUICK_CHECK_STEPS if config.quick else epoch))
+    work = Work.of(config, profile, own_is_safe=not unsafe, checked=timer.inspected + checks)
     workers = pool.workers_worth_using(work.seconds(prices))
     warming = sum(one.warming for one in (*bursts, *([confirming] if config.confirm_seeds else [])))
     joining = opening if workers > pool.working else 0.0

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from stability import Outcome
 from sweeps.answer.long_runs import seeds_to_confirm
 from sweeps.config import Config, ranges
-from sweeps.engine.spending import FULL_EVERY
+from sweeps.engine.spending import FULL_EVERY, search_steps
 from sweeps.folder import Record
 from sweeps.tasks import CONFIRM_FACTOR, SWEPT, Phase, Profile, Tick
 
@@ -47,12 +47,14 @@ class Work:
     confirmations: float = 0
 
     @classmethod
-    def of(cls, config: Config, profile: Profile | None = None, *, own_is_safe: bool = True) -> "Work":
-        """That of a whole sweep."""
+    def of(
+        cls, config: Config, profile: Profile | None = None, *, own_is_safe: bool = True, checked: int = 0
+    ) -> "Work":
+        """That of a whole sweep, after the `checked` steps of its opening checks."""
         compares = bool(config.confirm_seeds and config.compare_seeds)
         remedies = USUAL_REMEDIES * (config.remedies and not own_is_safe)
-        short_share = (FULL_EVERY - 1) * config.short_steps / config.steps
-        full = config.bursts_worth / (BURST_SHARE + short_share) if config.short_steps else config.bursts
+        round_steps = BURST_SHARE * config.steps + (FULL_EVERY - 1) * config.short_steps
+        full = search_steps(config, checked) / round_steps if config.short_steps else config.bursts
         confirmations, compared = config.confirm_seeds, USUAL_COMPARED_RUNS
         if config.long_run_steps and confirmations:
             steps = long_steps(config, profile)

@@ -23,13 +23,18 @@ LEAST_SHARE = 0.8
 MIN_FULL_BURSTS = 8
 
 
+def search_steps(config: Config, checked: int) -> float:
+    """What a search with short bursts may train, after the opening checks have trained so many steps."""
+    whole = config.bursts_worth * config.steps
+    return max(whole - checked, LEAST_SHARE * whole)
+
+
 class Spending:
     """Without `short_steps`, every burst is a full one, and all of `bursts` run."""
 
     def __init__(self, config: Config, space: Space, *, checked: int) -> None:
         self._config, self._space, self._short = config, space, config.short_steps
-        whole = config.bursts_worth * config.steps
-        self._budget = max(whole - checked, LEAST_SHARE * whole)
+        self._budget = search_steps(config, checked)
 
     def burst(self, index: int) -> tuple[Aim, int]:
         """The aim and the patience of the sweep's burst of this index."""

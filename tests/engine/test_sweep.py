@@ -116,7 +116,8 @@ def test_the_command_sweeps_all_four_settings_on_two_workers_and_confirms(digits
     with (digits_sweep.folder / "bursts.csv").open() as file:
         rows = list(csv.DictReader(file))
     swept = [row for row in rows if row["phase"] != "confirm"]
-    assert {row["planned_steps"] for row in swept} == {"70", "200"} and digits_sweep.printed["steps_trained"] <= 15_000
+    assert {(row["length"], row["planned_steps"]) for row in swept} == {("short", "200"), ("full", "200")}
+    assert digits_sweep.printed["steps_trained"] <= 15_000
     assert {row["phase"] for row in rows} == {"bracket", "search", "confirm"}
     assert {row["batch_size"] for row in swept} == {"8", "32", "128"}
     assert all(len({row[name] for row in swept}) > 30 for name in ("learning_rate", "init_scale", "clip"))
