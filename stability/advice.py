@@ -150,7 +150,7 @@ class Adviser:
         limits = [limit or 0.0 for limit in self.boundary.max_safe_rates(slices, risk=self.risk)]
         if "learning_rate" in self.pinned:
             return [limit * (1 + ROUNDING) for limit in limits]
-        of_bursts = self.boundary.of_bursts.max_safe_rates(slices, risk=self.risk)
+        of_bursts = self.boundary.of_bursts.max_safe_rates(slices, risk=self.risk) if self.boundary.ceilings else limits
         return [
             min(rate_ceiling(self.boundary, burst), limit * DRIFT_HEADROOM if limit < burst else math.inf)
             if burst

@@ -33,12 +33,11 @@ def try_out(
 ) -> Result:
     """Compare as far as the budget allows, then confirm the choice. Settings that learn nothing are always compared."""
     pins, result = result.read(pinned), with_long_runs(config, ledger, result)
-    choice = result.next_to_confirm(risk=risk, pinned=pins)
-    if choice and not choice.confirmed and runs.compare_seeds:
+    if runs.compare_seeds and (choice := result.next_to_confirm(risk, pins)) and not choice.confirmed:
         result = _compare(config, runs, ledger, result, risk, pins, spare=_spare_runs(config, result, choice.settings))
     result = _confirm_choice(config, runs, ledger, result, risk, pins)
-    proof = (choice := result.next_to_confirm(risk=risk, pinned=pins)) and choice.confirmation
-    if config.long_run_steps and runs.compare_seeds and proof and proof.slow == proof.runs:
+    choice = result.next_to_confirm(risk, pins) if config.long_run_steps and runs.compare_seeds else None
+    if choice and (proof := choice.confirmation) and proof.slow == proof.runs:
         result = _compare(config, runs, ledger, result, risk, pins, spare=None)
         result = _confirm_choice(config, runs, ledger, result, risk, pins)
     return result
@@ -106,6 +105,8 @@ def _compare(
 
     Rivals of the shortlist's first settings get at most `spare` runs in all.
     """
+    if spare is not None and spare < 1:
+        return result
     profile, own = result.profile, result.present
     held_out = profile.held_out is not None
     # Training losses favour large batches, and a schedule that counts steps would not run its course with another.
