@@ -42,6 +42,18 @@ def error(edges: Sequence[float], workload: Workload) -> float:
     return math.exp(np.mean([abs(math.log(edge / r.edge)) for edge, r in zip(edges, scored(workload), strict=True)]))
 
 
+def in_range(edges: Sequence[float | None], limits: Sequence[float | None], workload: Workload) -> list[float]:
+    """An edge outside the range counts as lying at its end, as a peer's does: the low end if no rate is safe."""
+    rates = workload.space.learning_rate
+    return [edge or (rates.high if limit else rates.low) for edge, limit in zip(edges, limits, strict=True)]
+
+
+def edges_of(boundary: Boundary, workload: Workload) -> list[float]:
+    slices = [one.settings for one in scored(workload)]
+    edges = [edge and edge.rate for edge in map(boundary.edge, slices)]
+    return in_range(edges, boundary.max_safe_rates(slices), workload)
+
+
 def observations_in(stored: list[dict[str, Any]]) -> list[Observation]:
     return [
         Observation(**o | {"settings": Settings(**o["settings"]), "outcome": Outcome(o["outcome"])}) for o in stored
@@ -69,10 +81,10 @@ def our_boundary(workload: Workload, seed: int, bursts: int) -> Boundary:
 @cache
 def ours(workload: Workload) -> dict[str, float]:
     """Our error and the share of references that the 90% interval holds at each budget, and our bias at the last."""
-    figures, top = {}, workload.space.learning_rate.high
+    figures = {}
     for bursts in BUDGETS:
         edges = [[our_boundary(workload, seed, bursts).edge(r.settings) for r in scored(workload)] for seed in SEEDS]
-        rates = [[e.rate if e else top for e in row] for row in edges]
+        rates = [edges_of(our_boundary(workload, seed, bursts), workload) for seed in SEEDS]
         figures[f"error {bursts}"] = geometric_mean([error(row, workload) for row in rates])
         held = [
             bool(e and e.low <= r.edge <= e.high) for row in edges for e, r in zip(row, scored(workload), strict=True)
@@ -94,8 +106,8 @@ def of_release(workload: Workload) -> list[dict[str, list[float | None]]]:
 
 
 def release_error(workload: Workload) -> float:
-    top = workload.space.learning_rate.high
-    return geometric_mean([error([edge or top for edge in one["edges"]], workload) for one in of_release(workload)])
+    found = of_release(workload)
+    return geometric_mean([error(in_range(one["edges"], one["limits"], workload), workload) for one in found])
 
 
 def geometric_mean(values: Sequence[float]) -> float:

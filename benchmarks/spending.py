@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import contest, peers
-from benchmarks.accuracy import error, geometric_mean, lab_of, observations_in, scored
+from benchmarks.accuracy import edges_of, error, geometric_mean, lab_of, observations_in, scored
 from benchmarks.references import CUT_OFF
 from benchmarks.store import measured
 from benchmarks.workloads import STEPS, Workload
@@ -51,7 +51,7 @@ def swept(workload: Workload, seed: int) -> dict[str, Any]:
             "advice": advice and asdict(advice.settings),
             "changed": bool(advice and advice.changed),
             "confirmed": bool(advice and advice.confirmed),
-            "edges": _edges(result.boundary, workload),
+            "edges": edges_of(result.boundary, workload),
             "limits": result.boundary.max_safe_rates(slices),
             "bursts": bursts,
         }
@@ -106,11 +106,6 @@ def curves(workload: Workload) -> dict[str, list[float]]:
     return found
 
 
-def _edges(boundary: Boundary, workload: Workload) -> list[float]:
-    edges = (boundary.edge(one.settings) for one in scored(workload))
-    return [edge.rate if edge else workload.space.learning_rate.high for edge in edges]
-
-
 def _within(runs: Sequence[Observation]) -> list[list[Observation]]:
     spent = np.cumsum([one.steps or 0 for one in runs])
     return [list(runs[: np.searchsorted(spent, steps, "right")]) for steps in CURVE_STEPS]
@@ -118,7 +113,7 @@ def _within(runs: Sequence[Observation]) -> list[list[Observation]]:
 
 def _ours(workload: Workload, seed: int) -> dict[str, list[list[float]]]:
     parts = _within(observations_in(swept(workload, seed)["bursts"]))
-    return {"": [_edges(Boundary.fit(workload.space, reconcile(part), seed=seed), workload) for part in parts]}
+    return {"": [edges_of(Boundary.fit(workload.space, reconcile(part), seed=seed), workload) for part in parts]}
 
 
 def _bisected(workload: Workload, seed: int) -> dict[str, list[list[float]]]:
