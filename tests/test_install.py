@@ -40,11 +40,8 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_installed_command_sweeps_digits(tmp_path, wheel, source):
-    if source == "git" and not (ROOT / ".git").exists():
-        pytest.skip("this copy is not a git clone")
-    packages, env = install(wheel if source == "wheel" else f"git+{ROOT.as_uri()}", tmp_path / "environment")
+def test_the_installed_command_sweeps_digits(tmp_path, wheel):
+    packages, env = install(wheel, tmp_path / "environment")
     where = run(
         tmp_path / "environment/bin/python", "-c", "import sweeps; print(sweeps.__file__)", env=env, cwd=tmp_path
     )
@@ -63,6 +60,14 @@ def test_the_wheel_holds_every_file_of_both_packages(wheel):
     files = [path for package in ("stability", "sweeps") for path in (ROOT / package).rglob("*") if path.is_file()]
     wanted = {str(path.relative_to(ROOT)) for path in files if "__pycache__" not in path.parts}
     assert wanted <= set(zipfile.ZipFile(wheel).namelist())
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this copy is not a git clone")
+def test_an_install_from_git_holds_every_committed_file_and_the_command(tmp_path):
+    packages, env = install(f"git+{ROOT.as_uri()}", tmp_path)
+    committed = run("git", "ls-tree", "-r", "--name-only", "HEAD", "stability", "sweeps", cwd=ROOT).splitlines()
+    assert committed and [name for name in committed if not (packages / name).is_file()] == []
+    assert "sweep" in run(tmp_path / "bin" / "stability", "--help", env=env, cwd=tmp_path)
 
 
 def test_nothing_that_we_depend_on_is_a_tensorflow_and_each_has_an_upper_bound():

@@ -80,7 +80,7 @@ def failures_in_plain_keras(build, settings, seeds):
     model, (x, y) = build()
     constant = np.var(y) if y.dtype.kind == "f" else np.log(10)
     config = model.optimizer.get_config() | {"learning_rate": settings.learning_rate, "global_clipnorm": settings.clip}
-    model.compile(type(model.optimizer).from_config(config), model.loss, steps_per_execution=500, jit_compile=False)
+    model.compile(type(model.optimizer).from_config(config), model.loss, steps_per_execution=500, jit_compile=True)
     model.optimizer.build(model.trainable_variables)
     unused = [variable.numpy() for variable in model.optimizer.variables]
     failures = 0
@@ -88,9 +88,10 @@ def failures_in_plain_keras(build, settings, seeds):
         keras.utils.set_random_seed(seed)
         model.set_weights([weight * settings.init_scale for weight in build()[0].get_weights()])
         model.optimizer.set_weights(unused)
-        data = tf.data.Dataset.range(len(x)).shuffle(len(x)).batch(settings.batch_size).repeat()
-        data = data.map(lambda rows: (tf.gather(x, rows), tf.gather(y, rows)))
-        model.fit(data, steps_per_epoch=2000, verbose=0, shuffle=False)
+        epochs = -(-2000 * settings.batch_size // len(x))
+        rows = np.concatenate([np.random.permutation(len(x)) for _ in range(epochs)])[: 2000 * settings.batch_size]
+        batches = tuple(one[rows.reshape(2000, -1)] for one in (x, y))
+        model.fit(tf.data.Dataset.from_tensor_slices(batches), verbose=0, shuffle=False)
         assert model.optimizer.iterations.numpy() == 2000
         failures += not float(model.compute_loss(x, y, model(x))) < 0.9 * constant
     return failures

@@ -1,5 +1,6 @@
 """Whole sweeps of cheap loops in which regions of the settings were made to fail."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -83,7 +84,7 @@ def nearby(settings, other):
 
 
 def judged(folder, seed):
-    """The region, and for random settings: whether each is called safe, is planted, and only failed nearby."""
+    """The region, and for random settings: which are called safe, are planted, and are safe but only failed nearby."""
     random = np.random.default_rng(seed)
     region = random_region(random, KINDS[seed % 3])
     options = {"space": SPACE, "steps": 40, "seed": seed, "confirm_seeds": 0, "diagnose_seconds": 1e-9}
@@ -95,7 +96,7 @@ def judged(folder, seed):
 
     runs = [(r.burst.settings, r.outcome.diverged or r.outcome is Outcome.ERROR) for r in records_of(result)]
     only_failed = []
-    for settings in asked:
+    for settings in itertools.compress(asked, safe):
         near = [(other, failed) for other, failed in runs if nearby(settings, other)]
         # Failures at higher rates alone only show the edge, unless they were planted.
         telling = any(other.learning_rate <= settings.learning_rate for other, _ in near)
@@ -111,6 +112,6 @@ def test_planted_failures_are_not_called_safe(tmp_path):
         region, safe, planted, only_failed, healthy = judged(tmp_path / str(seed), seed)
         print(f"{region}: {(safe & planted).sum()} of {safe.sum()} safe settings are planted")
         assert (safe & planted).sum() <= 0.05 * safe.sum(), region
-        assert not (safe & only_failed).any(), region
+        assert not only_failed.any(), region
         useful.append(safe[healthy].mean())
     assert np.mean(useful) > 0.7  # calling nothing safe would pass the rest
