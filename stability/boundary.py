@@ -259,12 +259,10 @@ class Boundary(Stored):
         if not self.has_edge:
             return None
         if np.quantile(np.exp(shapes[:, FLOOR]), CONFIDENCE) > DEFAULT_RISK:
-            where = "in all of the space"
-        elif np.mean(shapes[:, WEAK_SPOT].any(axis=1)) > 0.5:
-            where = f"with {weak_spots.likeliest(shapes[:, WEAK_SPOT], self.space)}"
-        else:
-            return None
-        return f"Some bursts failed far below the edge, probably {where}. A lower rate does not cure that."
+            return "with any settings"
+        if np.mean(shapes[:, WEAK_SPOT].any(axis=1)) > 0.5:
+            return f"with {weak_spots.likeliest(shapes[:, WEAK_SPOT], self.space)}"
+        return None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values from which `from_dict` gives the same answers, bit for bit."""

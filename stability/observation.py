@@ -202,7 +202,7 @@ def _usual_rate(rates: Floats, slices: Floats) -> float:
     by_slice = defaultdict(list)
     for rate, one in zip(rates.tolist(), slices.tolist(), strict=True):
         by_slice[tuple(one)].append(rate)
-    return statistics.median(map(statistics.median, by_slice.values()))
+    return float(statistics.median(map(statistics.median, by_slice.values())))
 
 
 def _best_rate(rates: Floats, losses: Floats, near: NDArray[np.intp]) -> list[float]:

@@ -132,12 +132,13 @@ def _advice(result: Answer, recommendation: Recommendation | None) -> Section:
 
 
 def _plain(settings: Settings, names: Sequence[str]) -> str:
-    def plain(name: str) -> str:
-        if name.startswith(OPTIMIZER):
-            return name.removeprefix(OPTIMIZER)
-        return PLAIN_NAMES.get(name, name.replace("_", " "))
+    return ", ".join(f"{_plain_name(name)} {show(settings.get(name))}" for name in names)
 
-    return ", ".join(f"{plain(name)} {show(settings.get(name))}" for name in names)
+
+def _plain_name(name: str) -> str:
+    if name.startswith(OPTIMIZER):
+        return name.removeprefix(OPTIMIZER)
+    return PLAIN_NAMES.get(name, name.replace("_", " "))
 
 
 def _dead_end(result: Answer) -> tuple[str, str]:
@@ -190,8 +191,8 @@ def _caveats(result: Answer) -> Iterator[str]:
         yield f"The checks warn: {', '.join(codes[:NAMED_FINDINGS])}{' and more' if codes[NAMED_FINDINGS:] else ''}."
     if any("--allow-writes" in note for note in profile.notes):
         yield "Runs may have loaded each other's checkpoints."
-    if result.boundary.rate_free_failures():
-        yield "Some trials failed even at low rates."
+    if where := result.boundary.rate_free_failures():
+        yield f"Low rates failed too, probably {' '.join(map(_plain_name, where.split()))}."
     if profile.ends_rising:
         yield "Your rate still rises at the end, so more epochs are not judged."
     if assumed := [name for name in profile.unstated(result.boundary.space) if name != LEARNING_RATE.name]:

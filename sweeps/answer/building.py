@@ -39,8 +39,13 @@ def fitted(kind: type[AnyAnswer], config: Config, ledger: Ledger, space: Space) 
 
 def concluded(config: Config, ledger: Ledger, answer: AnyAnswer, more_notes: Sequence[str] = ()) -> AnyAnswer:
     answer = with_long_runs(config, ledger, answer)
+    where = answer.boundary.rate_free_failures()
     notes = (
-        *filter(None, [answer.boundary.rate_free_failures()]),
+        *(
+            [f"Some bursts failed far below the edge, probably {where}. A lower rate does not cure that."]
+            if where
+            else []
+        ),
         *answer.profile.notes,
         *ranges.notes(answer.boundary.space, answer.profile),
         *failures.warnings(ledger.settled_records(), answer),

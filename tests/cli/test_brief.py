@@ -69,6 +69,12 @@ def with_own(result, **settings):
     return replace(result, profile=replace(result.profile, own=result.profile.own.changed(settings), assumed=()))
 
 
+def test_failures_at_low_rates_are_placed_in_plain_words(printed, monkeypatch):
+    result = stored_result("format_5")
+    monkeypatch.setattr(type(result.boundary), "rate_free_failures", lambda _: "with init_scale 2.3 to 4")
+    assert "Low rates failed too, probably with initial weights times 2.3 to 4." in printed(result)
+
+
 @pytest.mark.parametrize("name", STORED)
 def test_the_verdict_is_that_of_check(printed, name):
     result = stored_result(name)
