@@ -13,14 +13,14 @@ from tests.training.plain import program_for
 class Machine:
     """Stands in for the loop and the clocks. While XLA compiles, `busy` stretches wall time and `threads` CPU time."""
 
-    def __init__(self, *, step, call=0.0, busy=1.0, threads=1.0):
+    def __init__(self, *, step, call=0.0, busy=1.0, threads=1.0, readying=0.0):
         self.step, self.call, self.busy, self.threads = step, call, busy, threads
         self.wall = self.cpu = 0.0
-        self.compiled, self.steps = False, 0
+        self.compiled, self.steps, self.readying = False, 0, readying
 
     def train(self, runs, *, mode, clipped, steps):
         (run,) = runs
-        seconds = self.call + steps * self.step[mode]
+        seconds = self.call + steps * self.step[mode] + (0 if self.steps else self.readying)
         compiling = mode == "xla" and not self.compiled
         if compiling:
             seconds, self.compiled = seconds + len(run.batch_sizes), True  # a second for each shape
@@ -50,8 +50,9 @@ SMALL = {"graph": 200e-6, "xla": 50e-6}  # five shapes take 5 s to compile, and 
         ({"step": SMALL, "call": 0.004}, 100, 1, "graph", False),
         ({"step": {"graph": 1.5e-3, "xla": 4e-3}}, 1024, 1, "graph", True),
         ({"step": {"graph": 1.0, "xla": 0.9}}, 45, 1, "xla", True),
+        ({"step": SMALL, "readying": 1.0}, 300, 1, "graph", False),
     ],
-    ids=["pays", "does not pay", "shared", "short", "busy machine", "threads", "costly call", "XLA is slower", "slow"],
+    ids=["pays", "does not pay", "shared", "short", "busy", "threads", "costly call", "slower", "slow", "large graph"],
 )
 def test_the_cheaper_mode_is_chosen(trainer, monkeypatch, machine, bursts, workers, expected, tries_xla):
     machine = Machine(**machine)

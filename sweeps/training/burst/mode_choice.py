@@ -26,8 +26,9 @@ WARMING_CALLS, TIMED_CALLS = (1, 1), (2, 16, 44)
 TIMED_SECONDS = 0.5
 # XLA saves at most about this share of a step.
 MAX_SAVING = 0.75
-# Compiling a batch shape with XLA takes at least about this long, so shorter sweeps need not try it.
-MIN_COMPILE_SECONDS = 1.0
+# Compiling a batch shape with XLA takes at least about this long, and this many times as long as readying graph mode.
+# Shorter sweeps need not try it.
+MIN_COMPILE_SECONDS, MIN_COMPILE_FACTOR = 1.0, 3.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +65,8 @@ def choose_mode(program: FitProgram, workers: int) -> tuple["ModeTrial", str]:
     if unfit or not all(getattr(layer, "supports_jit", True) for layer in internals.all_layers(model)):
         return graph, ""
     steps, shapes = math.ceil(config.bursts_worth / workers) * config.steps, _shapes(program)
-    may_pay = MAX_SAVING * steps * graph.cost.per_step > graph.cost.once + shapes * MIN_COMPILE_SECONDS
+    compiling = max(MIN_COMPILE_SECONDS, MIN_COMPILE_FACTOR * graph.cost.once)
+    may_pay = MAX_SAVING * steps * graph.cost.per_step > shapes * compiling
     trials = [graph, xla] if may_pay and (xla := _try_xla(program)) else [graph]
     return min(trials, key=lambda trial: trial.cost.total(shapes=shapes, steps=steps)), ""
 
