@@ -108,14 +108,14 @@ def recommendations(workloads: Sequence[Workload]) -> Iterator[str]:
         rivals = (ours["settings"], ours["own"] if ours["own safe"] else None, release["settings"])
         mine, *others = (one and advice.best_losses(name, Settings(**one)) for one in rivals)
         cells = [f"{np.mean(one):.4g} ({np.std(one, ddof=1):.1g})" if one else "none" for one in (mine, *others)]
-        losses.append(
-            [name, *cells, "yes" if all(advice.holds(mine, other) for other in others if other) else "**no**"]
-        )
+        held = [("yes" if advice.holds(mine, other) else "**no**") if other else "" for other in others]
+        losses.append([name, *cells, *held])
         settings = Settings(**ours["settings"])
         changes = [f"{key} {show(value)}" for key, value in ours["settings"].items() if value != ours["own"][key]]
         failed = f"{advice.long_failures(name, settings)} of {advice.LONG_RUNS}"
         chosen.append([name, ", ".join(changes) or "none", failed, f"{ours['examples'] / release['examples']:.2f}"])
-    yield table(["best validation loss", "ours", "own settings", "the release's", "holds"], losses)
+    rivals_named = ["own settings", "the release's"]
+    yield table(["best validation loss", "ours", *rivals_named, *(f"as good as {one}" for one in rivals_named)], losses)
     yield table(["workload", "changes", "long runs failed", "examples trained, over the release's"], chosen)
 
 
