@@ -192,7 +192,7 @@ def _caveats(result: Answer) -> Iterator[str]:
     if any("--allow-writes" in note for note in profile.notes):
         yield "Runs may have loaded each other's checkpoints."
     if where := result.boundary.rate_free_failures():
-        yield f"Low rates failed too, probably {' '.join(map(_plain_name, where.split()))}."
+        yield f"Even low rates may fail {' '.join(map(_plain_name, where.split()))}."
     if profile.ends_rising:
         yield "Your rate still rises at the end, so more epochs are not judged."
     if assumed := [name for name in profile.unstated(result.boundary.space) if name != LEARNING_RATE.name]:

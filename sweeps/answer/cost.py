@@ -37,7 +37,7 @@ def cheaper_ways(config: Config) -> str:
     if config.quick:
         return "To spend less, lower `stability sweep --steps`, or set `--time-budget SECONDS`."
     return (
-        "To spend less: `stability sweep --quick` sweeps only the rate, in about 20 bursts' steps. "
+        "To spend less: `stability sweep --quick` sweeps only the rate, in about a quarter of the steps. "
         "Or set `--time-budget SECONDS`."
     )
 

@@ -94,7 +94,8 @@ def loss_scale(losses: Floats) -> tuple[Callable[[float], float], list[Tick]]:
     """A log scale, or a linear one for a loss that goes below zero."""
     low, high = (float(losses.min()), float(losses.max())) if len(losses) else (1.0, 1.0)
     if low >= 0 and high > SMALLEST:
-        scale = LogScale(float(losses[losses > SMALLEST].min(initial=high)) / 1.2, high * 1.2)
+        ends = float(losses[losses > SMALLEST].min(initial=high)) / 1.2, high * 1.2
+        scale = LogScale(*(float(f"{end:.2g}") for end in ends))  # They label an axis that is short.
         return scale, scale.ticks()
     span = high - low or 1.0
     ticks = [(0.05 + 0.9 * share, f"{low + share * span:.3g}") for share in (0, 0.5, 1)]

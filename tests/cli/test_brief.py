@@ -72,7 +72,7 @@ def with_own(result, **settings):
 def test_failures_at_low_rates_are_placed_in_plain_words(printed, monkeypatch):
     result = stored_result("format_5")
     monkeypatch.setattr(type(result.boundary), "rate_free_failures", lambda _: "with init_scale 2.3 to 4")
-    assert "Low rates failed too, probably with initial weights times 2.3 to 4." in printed(result)
+    assert "Even low rates may fail with initial weights times 2.3 to 4." in printed(result)
 
 
 @pytest.mark.parametrize("name", STORED)
