@@ -72,7 +72,8 @@ def default_sweep(name: str, target: str, version: str) -> dict[str, float]:
             seconds, printed = _sweep_command(target, version, folder)
             answer = json.loads(next(Path(folder).glob("stability-runs/*/boundary.json")).read_bytes())
         lines, words = size_of(printed.rstrip())
-        return {"seconds": seconds, "steps": answer["steps_trained"], "lines": lines, "words": words}
+        trained = {unit: answer[f"{unit}_trained"] for unit in ("steps", "examples")}
+        return {"seconds": seconds, "lines": lines, "words": words} | trained
 
     return measured(f"command-default-{slug(name)}-{version}", measure)
 

@@ -31,12 +31,14 @@ def default_sweeps(workloads: Sequence[Workload]) -> Iterator[str]:
             [
                 name,
                 f"{ours['seconds']:.0f} ({theirs['seconds']:.0f})",
-                _ratio(ours["seconds"] / theirs["seconds"], most=0.5),
+                _ratio(ours["seconds"] / theirs["seconds"], most=0.33 if name == "free loop" else 0.5),
+                _ratio(ours["examples"] / theirs["examples"], most=0.5),
                 *(f"{_ratio(ours[key], most=most, digits=0)} ({theirs[key]})" for key, most in sizes.items()),
                 *(_ratio(estimate[key] / ours[key], least=1 / 1.5, most=1.5) for key in ("steps", "seconds")),
             ]
         )
-    yield table(["workload", "seconds (the release's)", "ratio", *sizes, "estimate over steps", "over seconds"], rows)
+    header = ["seconds (the release's)", "ratio", "examples over the release's", *sizes]
+    yield table(["workload", *header, "estimate over steps", "over seconds"], rows)
 
 
 def spent_and_true(workloads: Sequence[Workload]) -> Iterator[str]:
